@@ -1,0 +1,1 @@
+//! The ebbgate drain gateway.
