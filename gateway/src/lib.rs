@@ -1,1 +1,3 @@
 //! The ebbgate drain gateway.
+
+pub mod proxy;

@@ -1,0 +1,3 @@
+//! The Dubbo protocol.
+
+pub mod codec;
