@@ -1,3 +1,4 @@
 //! The ebbgate drain gateway.
 
+pub mod demo;
 pub mod proxy;
