@@ -1,1 +1,20 @@
 //! What the end-to-end tests and the benchmark need to run the real binary.
+
+mod api;
+mod certificate;
+pub mod dubbo;
+mod gateway;
+mod ports;
+mod process;
+mod rig;
+mod skip;
+mod wait;
+
+pub use api::{Api, Response, TOKEN};
+pub use certificate::Certificate;
+pub use gateway::{Gateway, Output, binary, run};
+pub use ports::free_address;
+pub use process::{Process, Signal, send_signal};
+pub use rig::{Rig, config, provider};
+pub use skip::{skip, skip_unless_root};
+pub use wait::{PATIENCE, eventually, soon};
