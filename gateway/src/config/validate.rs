@@ -1,0 +1,279 @@
+//! Rules that span more than one setting.
+
+use std::{collections::HashSet, net::SocketAddr};
+
+use super::{
+    Check, Config, Listener, Pool, PoolProtocol, Protocol, Route, ServerTls,
+    error::{Fault, did_you_mean},
+};
+
+/// Fails with a message about the setting at a path.
+macro_rules! ensure {
+    ($holds:expr, [$($key:expr),*], $($message:tt)*) => {
+        if !$holds {
+            return Err(Fault { path: vec![$($key.to_string()),*], message: format!($($message)*) });
+        }
+    };
+}
+
+impl Config {
+    pub(super) fn validate(&self) -> Result<(), Fault> {
+        ensure!(
+            !self.listeners.is_empty() || !self.pools.is_empty(),
+            [],
+            "there is nothing to serve; add a [listener.NAME] and a [pool.NAME]"
+        );
+        ensure!(
+            self.workers.is_none_or(|workers| workers.get() <= 1024),
+            ["workers"],
+            "more than 1024 workers; use at most one for each CPU"
+        );
+        let admin = &self.admin;
+        ensure!(
+            admin.listen.socket.ip().is_loopback() || admin.tls.is_some() || admin.allow_plaintext,
+            ["admin", "listen"],
+            "the API's token would cross the network in clear text; set admin.tls, or allow_plaintext = true"
+        );
+        ensure!(
+            admin.tls.as_ref().is_none_or(has_certificate),
+            ["admin", "tls"],
+            "list at least one certificate"
+        );
+        let limits = &self.limits;
+        ensure!(
+            limits.connections > 0 && limits.calls_per_link > 0,
+            ["limits"],
+            "a limit of 0 would refuse everything"
+        );
+        ensure!(
+            limits.header.as_u64() >= 8192,
+            ["limits", "header"],
+            "the least is \"8KiB\""
+        );
+        ensure!(
+            limits.payload < limits.buffered_per_link,
+            ["limits"],
+            "buffered_per_link must be more than payload"
+        );
+        ensure!(
+            limits.buffered_per_link <= limits.buffered,
+            ["limits"],
+            "buffered must be at least buffered_per_link"
+        );
+
+        let mut taken: Vec<_> = self.service_addresses().collect();
+        for (name, listener) in &self.listeners {
+            let address = listener.listen.socket;
+            if let Some((user, _)) = taken.iter().find(|(_, other)| overlap(address, *other)) {
+                ensure!(
+                    false,
+                    ["listener", name, "listen"],
+                    "{address} is also used by {user}; choose another port"
+                );
+            }
+            taken.push((format!("listener {name}"), address));
+            self.validate_listener(name, listener)?;
+        }
+        let mut virtuals = HashSet::new();
+        for (name, pool) in &self.pools {
+            self.validate_pool(name, pool)?;
+            if let Some(address) = &pool.virtual_address {
+                ensure!(
+                    virtuals.insert(address.socket),
+                    ["pool", name, "virtual"],
+                    "another pool has the virtual address {address}; choose another"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The listener of this gateway that would send a pool's own traffic back to it.
+    pub fn looping_listener(&self, pool: &str, backend: SocketAddr) -> Option<&str> {
+        let reaches = |listen: SocketAddr| {
+            listen == backend || overlap(listen, backend) && backend.ip().is_loopback()
+        };
+        let mut listeners = self.listeners.iter();
+        let (name, _) = listeners.find(|(_, listener)| {
+            reaches(listener.listen.socket) && listener.pools().any(|name| **name == *pool)
+        })?;
+        Some(name)
+    }
+
+    fn service_addresses(&self) -> impl Iterator<Item = (String, SocketAddr)> {
+        let services = [
+            ("admin.listen", Some(&self.admin.listen)),
+            ("admin.probes", self.admin.probes.as_ref()),
+            ("qos.listen", self.qos.as_ref().map(|qos| &qos.listen)),
+        ];
+        services
+            .into_iter()
+            .filter_map(|(name, address)| Some((name.to_owned(), address?.socket)))
+    }
+
+    fn validate_listener(&self, name: &str, listener: &Listener) -> Result<(), Fault> {
+        ensure!(
+            is_plain_name(name),
+            ["listener", name],
+            "a name may hold only letters, digits, `-`, `_` and `.`"
+        );
+        ensure!(
+            listener.pools().next().is_some(),
+            ["listener", name],
+            "listener {name} leads nowhere; add pool = \"NAME\""
+        );
+        ensure!(
+            listener.tls.as_ref().is_none_or(has_certificate),
+            ["listener", name, "tls"],
+            "list at least one certificate"
+        );
+        ensure!(
+            !listener.head_timeout.is_zero(),
+            ["listener", name, "head_timeout"],
+            "must be more than 0"
+        );
+        ensure!(
+            matches!(listener.websocket_close_code, 1000..=1003 | 1007..=1014 | 3000..=4999),
+            ["listener", name, "websocket_close_code"],
+            "this code may not be sent in a close frame; use 1001, 1012, or one from 3000 to 4999"
+        );
+        if let Some(problem) = listener
+            .pool
+            .as_ref()
+            .and_then(|pool| self.unfit_pool(pool, listener.protocol))
+        {
+            ensure!(false, ["listener", name, "pool"], "{problem}");
+        }
+        for (index, route) in listener.routes.iter().enumerate() {
+            if let Some(problem) = self.unfit_pool(&route.pool, listener.protocol) {
+                ensure!(
+                    false,
+                    ["listener", name, "routes", index, "pool"],
+                    "{problem}"
+                );
+            }
+            if let Some(problem) = unfit_route(route, listener.protocol) {
+                ensure!(false, ["listener", name, "routes", index], "{problem}");
+            }
+        }
+        Ok(())
+    }
+
+    fn unfit_pool(&self, pool: &str, protocol: Protocol) -> Option<String> {
+        if !self.pools.contains_key(pool) {
+            return Some(format!(
+                "there is no pool `{pool}`: add [pool.{pool}]{}",
+                did_you_mean(pool, self.pools.keys().map(|name| &**name))
+            ));
+        }
+        match (protocol, self.protocol_of(pool)) {
+            (Protocol::Tcp, _)
+            | (Protocol::Http, PoolProtocol::Http | PoolProtocol::Http2)
+            | (Protocol::Dubbo, PoolProtocol::Dubbo) => None,
+            _ => Some(format!(
+                "pool {pool} does not speak {}; give each protocol a pool of its own",
+                protocol.as_str()
+            )),
+        }
+    }
+
+    fn validate_pool(&self, name: &str, pool: &Pool) -> Result<(), Fault> {
+        ensure!(
+            is_plain_name(name),
+            ["pool", name],
+            "a name may hold only letters, digits, `-`, `_` and `.`"
+        );
+        let mut seen = HashSet::new();
+        for (index, backend) in pool.backends.iter().enumerate() {
+            let address = backend.address.socket;
+            ensure!(
+                address.port() != 0 && !address.ip().is_unspecified(),
+                ["pool", name, "backends", index],
+                "{address} cannot be dialled; give the backend's own address and port"
+            );
+            ensure!(
+                seen.insert(address),
+                ["pool", name, "backends", index],
+                "{address} is listed twice in pool {name}; remove the duplicate, or give it a weight"
+            );
+            if let Some(listener) = self.looping_listener(name, address) {
+                ensure!(
+                    false,
+                    ["pool", name, "backends", index],
+                    "{address} is this gateway's own listener {listener}, so calls would loop; list the provider's address"
+                );
+            }
+        }
+        if let Some(address) = &pool.virtual_address {
+            ensure!(
+                !seen.contains(&address.socket),
+                ["pool", name, "virtual"],
+                "{address} is a backend; choose an address that nothing listens on"
+            );
+        }
+        let periods = [
+            ("check_interval", pool.check_interval),
+            ("check_timeout", pool.check_timeout),
+            ("connect_timeout", pool.connect_timeout),
+            ("response_timeout", pool.response_timeout),
+            ("heartbeat", pool.heartbeat),
+        ];
+        for (key, period) in periods {
+            ensure!(
+                !period.is_zero(),
+                ["pool", name, key],
+                "{key} must be more than 0"
+            );
+        }
+        for (index, check) in pool.checks.iter().enumerate() {
+            if let Check::Http { path, .. } = check {
+                ensure!(
+                    path.starts_with('/') && path.parse::<http::Uri>().is_ok(),
+                    ["pool", name, "checks", index],
+                    "{path:?} is not a path; write one like \"/health\""
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unfit_route(route: &Route, protocol: Protocol) -> Option<&'static str> {
+    let for_http = route.host.is_some() || route.path.is_some();
+    let for_dubbo = [&route.service, &route.version, &route.method, &route.group]
+        .iter()
+        .any(|key| key.is_some());
+    match protocol {
+        Protocol::Tcp => Some("a tcp listener cannot route; use pool"),
+        Protocol::Http if for_dubbo => Some("an http listener routes by host and path"),
+        Protocol::Dubbo if for_http => {
+            Some("a dubbo listener routes by service, version, method and group")
+        }
+        _ if route
+            .path
+            .as_ref()
+            .is_some_and(|path| !path.starts_with('/')) =>
+        {
+            Some("a path starts with `/`")
+        }
+        _ => None,
+    }
+}
+
+fn has_certificate(tls: &ServerTls) -> bool {
+    !tls.certificates.is_empty()
+}
+
+/// Names appear in URLs, labels and logs.
+fn is_plain_name(name: &str) -> bool {
+    !name.is_empty()
+        && name
+            .chars()
+            .all(|c| c.is_alphanumeric() || "-_.".contains(c))
+}
+
+fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+    a.port() == b.port()
+        && a.port() != 0
+        && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
+}
