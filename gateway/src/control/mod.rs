@@ -1,0 +1,57 @@
+//! The task that owns all intent: commands and reports in, numbered snapshots out.
+
+mod census;
+mod disk;
+mod event;
+mod handle;
+mod health;
+mod holder;
+mod membership;
+mod memory;
+mod setup;
+mod snapshot;
+mod task;
+
+use std::{net::SocketAddr, time::Duration};
+
+pub use self::{
+    census::{Census, KernelStatus, LATENCY_BOUNDS, Traffic, Usage},
+    disk::{Intent, StateFile},
+    event::{Event, Judgement},
+    handle::{Announce, Control, DrainRequest, PendingDrain, Readiness},
+    health::{Probe, ProbeTarget},
+    holder::{Attachment, Cue, Reporter},
+    memory::Memory,
+    setup::{ListenerSetup, PoolSetup, Setup},
+    snapshot::{ListenerEntry, PoolView, Snapshot},
+    task::Retired,
+};
+use crate::drain::{BelowMinimum, Name, Subject};
+
+/// Why a command was refused, or did not finish.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no {0}")]
+    UnknownSubject(Subject),
+    #[error("there is no pool {0}")]
+    UnknownPool(Name),
+    #[error("{address} is not in pool {pool}")]
+    NotAMember { pool: Name, address: SocketAddr },
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    BelowMinimum(#[from] BelowMinimum),
+    #[error(
+        "the change is in force but would not survive a restart, so repeat it once this is mended: {0}"
+    )]
+    NotRecorded(String),
+    #[error("{address} is not {awaited} after {}: {cause}", humantime::format_duration(*.waited))]
+    NotReady {
+        address: SocketAddr,
+        awaited: &'static str,
+        waited: Duration,
+        cause: String,
+    },
+    #[error("this process is stopping, or has been replaced; ask again")]
+    Gone,
+}

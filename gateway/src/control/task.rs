@@ -1,0 +1,505 @@
+//! The control task itself: it feeds the drain core, and carries out what the core decides.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    future::pending,
+    net::SocketAddr,
+    sync::Arc,
+    time::Instant,
+};
+
+use tokio::{
+    sync::{broadcast, mpsc, oneshot, watch},
+    time::sleep_until,
+};
+
+use super::{
+    Announce, Census, DrainRequest, Error, Event, Intent, Judgement, ListenerEntry, ListenerSetup,
+    Memory, PoolView, Setup, Snapshot,
+    disk::Draft,
+    event,
+    health::Checkers,
+    membership::{Amendment, Membership},
+};
+use crate::{
+    config::WhenEmpty,
+    drain::{
+        Blocker, Closure, Core, Holder, Layout, Name, Order, Outcome, PoolLayout, Reason, Report,
+        State, Subject, Until, Verdict,
+    },
+    pool::Member,
+};
+
+const VERDICTS_KEPT: usize = 50;
+
+pub(super) type Command = Box<dyn FnOnce(&mut Task) + Send>;
+pub(super) type Observer = Box<dyn FnMut(&Arc<Snapshot>) + Send>;
+
+/// Where the task's decisions go.
+pub(super) struct Outlets {
+    pub(super) snapshots: watch::Sender<Arc<Snapshot>>,
+    pub(super) drafts: watch::Sender<Draft>,
+    pub(super) events: broadcast::Sender<Event>,
+}
+
+pub(super) struct Task {
+    pub(super) core: Core,
+    pub(super) inquiries: BTreeMap<Holder, mpsc::Sender<oneshot::Sender<Census>>>,
+    pub(super) observers: Vec<Observer>,
+    pub(super) verdicts: VecDeque<Judgement>,
+    setup: Setup,
+    /// With those that left the configuration and are still draining.
+    listeners: BTreeMap<Name, Arc<ListenerSetup>>,
+    pools: BTreeMap<Name, Arc<PoolView>>,
+    membership: Membership,
+    waiting: BTreeMap<Subject, Waiting>,
+    checkers: Checkers,
+    outlets: Outlets,
+    role: Role,
+}
+
+enum Role {
+    /// A successor whose upgrade has not committed.
+    Standby,
+    Leading,
+    /// Replaced: it publishes what its successor says, and passes reports on.
+    Retired(mpsc::UnboundedSender<Retired>),
+}
+
+/// What a replaced process owes its successor.
+#[derive(Debug)]
+pub enum Retired {
+    Report(Holder, Report),
+    ReadOnly(SocketAddr),
+}
+
+/// Those who asked for one subject's verdict.
+#[derive(Default)]
+struct Waiting {
+    replies: Vec<oneshot::Sender<Verdict>>,
+    /// Set if the verdict is to be announced.
+    by: Option<String>,
+    /// The pools that the backend leaves once it has drained.
+    leaves: Vec<Name>,
+}
+
+impl Task {
+    pub(super) fn new(setup: Setup, checkers: Checkers, outlets: Outlets) -> Self {
+        Self {
+            core: Core::new(std::process::id(), Instant::now()),
+            inquiries: BTreeMap::new(),
+            observers: Vec::new(),
+            verdicts: VecDeque::new(),
+            setup,
+            listeners: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            membership: Membership::default(),
+            waiting: BTreeMap::new(),
+            checkers,
+            outlets,
+            role: Role::Standby,
+        }
+    }
+
+    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        let mut batch = Vec::new();
+        let mut wake_at = None;
+        loop {
+            if self.publish_changes() {
+                wake_at = self.core.poll_timeout(Instant::now());
+            }
+            let due = wake_at.filter(|_| !self.is_retired());
+            let timer = async {
+                match due {
+                    Some(at) => sleep_until(Instant::into(at)).await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                _ = commands.recv_many(&mut batch, 1024) => {}
+                () = timer => self.core.handle_timeout(Instant::now()),
+            }
+            self.deliver_verdicts();
+            for command in batch.drain(..) {
+                command(&mut self);
+                self.deliver_verdicts();
+            }
+        }
+    }
+
+    /// Starts to accept connections and pick backends, with what an earlier process knew.
+    pub(super) fn lead(&mut self, memory: Memory) {
+        let now = Instant::now();
+        self.verdicts = memory.verdicts.iter().cloned().collect();
+        let discovered = std::mem::take(&mut self.membership.discovered);
+        self.membership = memory.restore(&mut self.core, now);
+        self.membership.discovered.extend(discovered);
+        self.role = Role::Leading;
+        self.reload(self.setup.clone());
+    }
+
+    pub(super) fn memory(&self) -> Memory {
+        Memory::of(
+            &self.outlets.snapshots.borrow(),
+            &self.membership,
+            self.verdicts.iter().cloned().collect(),
+            Instant::now(),
+        )
+    }
+
+    /// Gives up all intent. Whoever waits for a verdict must ask the successor.
+    pub(super) fn retire(&mut self) -> mpsc::UnboundedReceiver<Retired> {
+        self.publish_changes();
+        let (owed, received) = mpsc::unbounded_channel();
+        self.role = Role::Retired(owed);
+        self.waiting.clear();
+        self.observers.clear();
+        self.checkers.stop();
+        self.outlets
+            .snapshots
+            .send_modify(|snapshot| Arc::make_mut(snapshot).standby = true);
+        received
+    }
+
+    /// Publishes a successor's closures to this process's workers.
+    pub(super) fn follow(&mut self, closures: &BTreeMap<Subject, Closure>) {
+        self.outlets.snapshots.send_modify(|snapshot| {
+            let snapshot = Arc::make_mut(snapshot);
+            snapshot.number += 1;
+            for (address, view) in &mut snapshot.backends {
+                view.closure = closures.get(&Subject::Backend(*address)).copied();
+            }
+            for (name, entry) in &mut snapshot.listeners {
+                entry.view.closure = closures.get(&Subject::Listener(name.clone())).copied();
+            }
+        });
+    }
+
+    /// The number of the last snapshot that the disk was given.
+    pub(super) fn last_draft(&self) -> u64 {
+        self.outlets.drafts.borrow().snapshot.number
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        matches!(self.role, Role::Retired(_))
+    }
+
+    pub(super) fn reload(&mut self, setup: Setup) {
+        let now = Instant::now();
+        let order = Order {
+            reason: Reason::Unlisted,
+            until: Until::Resume,
+            timeout: setup.config.drain.timeout,
+            force: true,
+        };
+        for name in self
+            .setup
+            .listeners
+            .keys()
+            .filter(|name| !setup.listeners.contains_key(*name))
+        {
+            // A forced drain is never refused.
+            _ = self
+                .core
+                .handle_drain(&[Subject::Listener(name.clone())], order, now);
+        }
+        for name in setup.listeners.keys().filter(|name| {
+            self.listeners.contains_key(*name) && !self.setup.listeners.contains_key(*name)
+        }) {
+            self.core
+                .handle_resume(&Subject::Listener(name.clone()), &[Reason::Unlisted], now);
+        }
+        self.listeners.extend(setup.listeners.clone());
+        self.pools.extend(
+            setup
+                .pools
+                .iter()
+                .map(|(name, pool)| (name.clone(), Arc::new(self.membership.view(pool)))),
+        );
+        self.setup = setup;
+        self.lay_out();
+    }
+
+    pub(super) fn handle_discovered(&mut self, pool: &Name, members: Vec<Member>) {
+        self.membership.discovered.insert(pool.clone(), members);
+        self.refresh(pool);
+    }
+
+    pub(super) fn join(
+        &mut self,
+        pool: &Name,
+        address: SocketAddr,
+        weight: u32,
+    ) -> Result<(), Error> {
+        self.setup
+            .pools
+            .get(pool)
+            .ok_or_else(|| Error::UnknownPool(pool.clone()))?;
+        if let Some(listener) = self.setup.config.looping_listener(pool, address) {
+            return Err(Error::Invalid(format!(
+                "{address} is this gateway's own listener {listener}, so calls would loop"
+            )));
+        }
+        if address.port() == 0 || address.ip().is_unspecified() {
+            return Err(Error::Invalid(format!(
+                "{address} cannot be dialled; give the backend's own address and port"
+            )));
+        }
+        self.membership
+            .amend(pool, address, Amendment::Joined { weight });
+        self.refresh(pool);
+        Ok(())
+    }
+
+    pub(super) fn drain(
+        &mut self,
+        request: DrainRequest,
+    ) -> Result<Vec<oneshot::Receiver<Verdict>>, Error> {
+        let DrainRequest {
+            subjects,
+            order,
+            by,
+            announce,
+        } = request;
+        let now = Instant::now();
+        for subject in &subjects {
+            self.admit(subject, order.reason == Reason::Fleet, now)?;
+        }
+        self.core.handle_drain(&subjects, order, now)?;
+        let wait = |subject: Subject| {
+            let (reply, verdict) = oneshot::channel();
+            let waiting = self.waiting.entry(subject.clone()).or_default();
+            waiting.replies.retain(|reply| !reply.is_closed());
+            waiting.replies.push(reply);
+            if announce == Announce::Yes {
+                waiting.by = Some(by.clone());
+            }
+            _ = self.outlets.events.send(Event::Drain {
+                subject,
+                by: by.clone(),
+                timeout_ms: order.timeout.as_millis() as u64,
+            });
+            verdict
+        };
+        Ok(subjects.into_iter().map(wait).collect())
+    }
+
+    /// Drains a backend and then takes it out of a pool.
+    pub(super) fn leave(
+        &mut self,
+        pool: &Name,
+        address: SocketAddr,
+        request: DrainRequest,
+    ) -> Result<Vec<oneshot::Receiver<Verdict>>, Error> {
+        let view = self
+            .pools
+            .get(pool)
+            .ok_or_else(|| Error::UnknownPool(pool.clone()))?;
+        view.member(address).ok_or_else(|| Error::NotAMember {
+            pool: pool.clone(),
+            address,
+        })?;
+        if let Some((other, _)) = self
+            .pools
+            .iter()
+            .find(|(name, other)| *name != pool && other.member(address).is_some())
+        {
+            let (reply, verdict) = oneshot::channel();
+            _ = reply.send(Verdict::unconfirmed(Blocker::new(
+                "proxy",
+                format!("it has left pool {pool}, but still serves pool {other}"),
+            )));
+            self.membership.amend(pool, address, Amendment::Left);
+            self.refresh(pool);
+            return Ok(vec![verdict]);
+        }
+        let order = Order {
+            until: Until::Gone,
+            ..request.order
+        };
+        let verdicts = self.drain(DrainRequest { order, ..request })?;
+        self.waiting
+            .entry(Subject::Backend(address))
+            .or_default()
+            .leaves
+            .push(pool.clone());
+        Ok(verdicts)
+    }
+
+    pub(super) fn resume(&mut self, subjects: &[Subject], lifted: &[Reason]) -> Result<(), Error> {
+        let now = Instant::now();
+        subjects
+            .iter()
+            .try_for_each(|subject| self.admit(subject, false, now))?;
+        subjects
+            .iter()
+            .for_each(|subject| self.core.handle_resume(subject, lifted, now));
+        Ok(())
+    }
+
+    pub(super) fn handle_report(&mut self, holder: Holder, report: Report) {
+        match &self.role {
+            Role::Retired(owed) => _ = owed.send(Retired::Report(holder, report)),
+            _ => self.core.handle_report(holder, report, Instant::now()),
+        }
+    }
+
+    pub(super) fn handle_read_only(&mut self, backend: SocketAddr) {
+        match &self.role {
+            Role::Retired(owed) => _ = owed.send(Retired::ReadOnly(backend)),
+            _ => {
+                if self.core.handle_read_only(backend) {
+                    tracing::info!(address = %backend, "backend sent READONLY; draining it until it restarts");
+                }
+            }
+        }
+    }
+
+    pub(super) fn detach(&mut self, holder: Holder) {
+        self.inquiries.remove(&holder);
+        self.core.remove_holder(holder, Instant::now());
+    }
+
+    pub(super) fn announce(&mut self, subject: Subject, by: String, verdict: Verdict) {
+        let judgement = Judgement::record(subject, by, verdict);
+        self.verdicts.truncate(VERDICTS_KEPT - 1);
+        self.verdicts.push_front(judgement.clone());
+        _ = self.outlets.events.send(Event::Verdict(judgement));
+    }
+
+    /// Refuses a subject that nobody has listed, since a verdict on a typo would be false comfort.
+    fn admit(&mut self, subject: &Subject, even_unlisted: bool, now: Instant) -> Result<(), Error> {
+        match subject {
+            _ if self.core.knows(subject) => {}
+            Subject::Backend(address) if even_unlisted => self.core.introduce(*address, now),
+            _ => return Err(Error::UnknownSubject(subject.clone())),
+        }
+        Ok(())
+    }
+
+    fn deliver_verdicts(&mut self) {
+        while let Some((subject, verdict)) = self.core.poll_verdict() {
+            let Some(Waiting {
+                replies,
+                by,
+                leaves,
+            }) = self.waiting.remove(&subject)
+            else {
+                continue;
+            };
+            if let Subject::Backend(address) = subject
+                && verdict.outcome != Outcome::Cancelled
+            {
+                for pool in leaves {
+                    self.membership.amend(&pool, address, Amendment::Left);
+                    self.refresh(&pool);
+                }
+            }
+            replies
+                .into_iter()
+                .for_each(|reply| _ = reply.send(verdict.clone()));
+            if let Some(by) = by {
+                self.announce(subject, by, verdict);
+            }
+        }
+    }
+
+    fn refresh(&mut self, pool: &Name) {
+        if let Some(view) = self.pools.get_mut(pool) {
+            *view = Arc::new(self.membership.view(&view.setup));
+            self.lay_out();
+        }
+    }
+
+    fn lay_out(&mut self) {
+        // A pool that left the configuration serves on while a draining listener still needs it.
+        let needed = |name: &Name| {
+            self.listeners
+                .values()
+                .any(|listener| listener.config.pools().any(|pool| pool == name))
+        };
+        self.pools
+            .retain(|name, _| self.setup.pools.contains_key(name) || needed(name));
+        let pool = |view: &PoolView| PoolLayout {
+            members: view
+                .members
+                .iter()
+                .map(|member| (member.address, view.warmup_of(member)))
+                .collect(),
+            min_active: view.setup.config.min_active,
+            holds_calls: view.setup.config.when_empty == WhenEmpty::Hold,
+        };
+        let layout = Layout {
+            pools: self
+                .pools
+                .iter()
+                .map(|(name, view)| (name.clone(), pool(view)))
+                .collect(),
+            listeners: self
+                .listeners
+                .iter()
+                .map(|(name, listener)| (name.clone(), listener.config.pools().cloned().collect()))
+                .collect(),
+            complete: self
+                .setup
+                .pools
+                .values()
+                .all(|pool| self.membership.is_complete(pool)),
+        };
+        self.core.handle_layout(layout, Instant::now());
+    }
+
+    /// Returns whether there were any.
+    fn publish_changes(&mut self) -> bool {
+        let before = self.last_draft();
+        while !self.is_retired() && self.core.poll_change(Instant::now()) {
+            self.deliver_verdicts();
+            self.publish();
+        }
+        before != self.last_draft()
+    }
+
+    fn publish(&mut self) {
+        let old = self.outlets.snapshots.borrow().clone();
+        let entry = |(name, view): (Name, _)| {
+            Some((
+                name.clone(),
+                ListenerEntry {
+                    setup: self.listeners.get(&name)?.clone(),
+                    view,
+                },
+            ))
+        };
+        let new = Arc::new(Snapshot {
+            number: old.number + 1,
+            config: self.setup.config.clone(),
+            backends: self.core.backends(Instant::now()).collect(),
+            pools: self.pools.clone(),
+            listeners: self.core.listeners().filter_map(entry).collect(),
+            booted: self.core.has_booted(),
+            standby: !matches!(self.role, Role::Leading),
+        });
+        self.observers.iter_mut().for_each(|observe| observe(&new));
+        self.outlets.snapshots.send_replace(new.clone());
+        let intent = Arc::new(Intent::of(
+            &new,
+            &self.membership.amendments,
+            Reason::is_intent,
+        ));
+        self.outlets.drafts.send_replace(Draft {
+            intent,
+            snapshot: new.clone(),
+        });
+        self.checkers.assign(&old, &new);
+        event::changes(&old, &new).for_each(|event| _ = self.outlets.events.send(event));
+
+        let is_gone = |entry: &ListenerEntry| {
+            entry.view.state == State::Drained && entry.view.reasons.contains(Reason::Unlisted)
+        };
+        if new.listeners.values().any(is_gone) {
+            self.listeners
+                .retain(|name, _| !new.listeners.get(name).is_some_and(is_gone));
+            self.lay_out();
+        }
+    }
+}

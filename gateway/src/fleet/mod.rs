@@ -1,0 +1,5 @@
+//! One verdict across many gateways.
+
+mod operator;
+
+pub use self::operator::Operator;
