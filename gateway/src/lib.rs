@@ -1,4 +1,12 @@
 //! The ebbgate drain gateway.
+//!
+//! Imports point one way: `cli` → `admin` and `lifecycle` → `proxy`, `discovery`, `fleet` and
+//! `kernel` → `control` → `pool` → `drain`.
 
+pub mod config;
+pub mod control;
 pub mod demo;
+pub mod drain;
+pub mod fleet;
+pub mod pool;
 pub mod proxy;

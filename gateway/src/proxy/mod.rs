@@ -1,3 +1,26 @@
-//! The protocols that the gateway speaks.
+//! The data path: single-threaded workers, each with its own links, pools and counts.
 
+mod accept;
+mod alarm;
+mod client;
+mod dial;
 pub mod dubbo;
+mod http;
+mod listener;
+mod parcel;
+mod pool;
+mod probe;
+mod proxy_header;
+mod stream;
+mod tcp;
+pub mod tls;
+mod upstream;
+mod worker;
+mod workers;
+
+pub use self::{
+    accept::bind,
+    parcel::{Cargo, Consignment, Parcel},
+    probe::probe,
+    workers::Workers,
+};

@@ -1,0 +1,291 @@
+//! A pool, as one worker sees it: where leases come from.
+
+use std::{
+    borrow::Cow,
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    net::SocketAddr,
+    rc::Rc,
+    sync::Arc,
+    time::Instant,
+};
+
+use rustc_hash::FxHashMap;
+use tokio::{sync::Notify, time::timeout_at};
+
+use super::{upstream::Upstream, worker::Worker};
+use crate::{
+    config::{Balance, WhenEmpty},
+    control::{PoolSetup, PoolView, Snapshot},
+    drain::{Gate, Lease, Name, Work},
+    pool::{Attempts, Balancer, Member, Service, Share},
+};
+
+pub(super) struct Pool {
+    worker: Rc<Worker>,
+    view: RefCell<Arc<PoolView>>,
+    upstreams: RefCell<FxHashMap<SocketAddr, Rc<Upstream>>>,
+    serving: RefCell<Vec<(SocketAddr, Share)>>,
+    lanes: RefCell<Lanes>,
+    changed: Notify,
+    queued: Cell<usize>,
+}
+
+/// Why work got no backend.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Refusal {
+    #[error("pool {0} has no healthy, open backend for this call")]
+    Empty(Name),
+    #[error("pool {0} has no backend, and its queue is full")]
+    QueueFull(Name),
+    /// A newer process has taken over, and the work must be relayed to it.
+    #[error("this process has been replaced")]
+    Superseded,
+}
+
+/// The Dubbo service that a call is for. The group is costly to find, so it is asked for only if it decides.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub(super) service: &'a str,
+    pub(super) version: &'a str,
+    pub(super) group: &'a dyn Fn() -> Cow<'a, str>,
+}
+
+impl Pool {
+    pub(super) fn new(worker: &Rc<Worker>, view: &Arc<PoolView>) -> Rc<Self> {
+        let empty = PoolView {
+            setup: view.setup.clone(),
+            members: Vec::new(),
+        };
+        Rc::new(Self {
+            worker: worker.clone(),
+            view: RefCell::new(Arc::new(empty)),
+            upstreams: RefCell::default(),
+            serving: RefCell::default(),
+            lanes: RefCell::new(Lanes::new(&[], Balance::default())),
+            changed: Notify::new(),
+            queued: Cell::new(0),
+        })
+    }
+
+    pub(super) fn setup(&self) -> Arc<PoolSetup> {
+        self.view.borrow().setup.clone()
+    }
+
+    /// Whether a registry has said which services its members export, so that calls should name theirs.
+    pub(super) fn lists_services(&self) -> bool {
+        !self.lanes.borrow().by_service.is_empty()
+    }
+
+    /// Picks a backend and takes a lease on it, preferring one that the call has not tried.
+    pub(super) fn lease(
+        &self,
+        wanted: Option<Wanted<'_>>,
+        attempts: &Attempts,
+        work: Work,
+    ) -> Result<(Rc<Upstream>, Lease), Refusal> {
+        if self.worker.is_superseded() {
+            return Err(Refusal::Superseded);
+        }
+        let mut lanes = self.lanes.borrow_mut();
+        let lane = lanes.select(wanted);
+        let now = if attempts.is_first() {
+            work.since
+        } else {
+            Instant::now()
+        };
+        let load = |upstream: &Rc<Upstream>| upstream.gate.leases();
+        let untried = lane
+            .pick(now, |upstream| !attempts.has_tried(upstream.address), load)
+            .cloned();
+        let picked = untried.or_else(|| {
+            lane.pick(now, |upstream| !attempts.rules_out(upstream.address), load)
+                .cloned()
+        });
+        let leased = picked.and_then(|upstream| Some((upstream.gate.lease(work)?, upstream)));
+        leased
+            .map(|(lease, upstream)| (upstream, lease))
+            .ok_or_else(|| self.empty())
+    }
+
+    /// After [`Refusal::Empty`], waits for the pool to change if it holds calls. Then lease again.
+    pub(super) async fn hold(
+        &self,
+        since: Instant,
+        attempts: &mut Attempts,
+    ) -> Result<(), Refusal> {
+        let setup = self.setup();
+        if setup.config.when_empty != WhenEmpty::Hold {
+            return Err(self.empty());
+        }
+        if self.queued.get() >= self.worker.config().limits.queued {
+            return Err(Refusal::QueueFull(setup.name.clone()));
+        }
+        let _place = Place::take(&self.queued);
+        timeout_at(
+            (since + setup.config.queue_timeout).into(),
+            self.changed.notified(),
+        )
+        .await
+        .map_err(|_| self.empty())?;
+        attempts.forgive();
+        Ok(())
+    }
+
+    /// [`Self::lease`], holding the call while the pool is empty if it is set to.
+    pub(super) async fn acquire(
+        &self,
+        wanted: Option<Wanted<'_>>,
+        attempts: &mut Attempts,
+        work: &Work,
+    ) -> Result<(Rc<Upstream>, Lease), Refusal> {
+        loop {
+            match self.lease(wanted, attempts, work.clone()) {
+                Err(Refusal::Empty(_)) => Box::pin(self.hold(work.since, attempts)).await?,
+                leased => return leased,
+            }
+        }
+    }
+
+    pub(super) fn update(
+        &self,
+        view: &Arc<PoolView>,
+        snapshot: &Snapshot,
+        gates: &FxHashMap<SocketAddr, Rc<Gate>>,
+    ) {
+        let relisted = !Arc::ptr_eq(&self.view.replace(view.clone()), view);
+        let mut upstreams = self.upstreams.borrow_mut();
+        if relisted {
+            let stale = |address: &SocketAddr, upstream: &mut Rc<Upstream>| {
+                !view
+                    .member(*address)
+                    .is_some_and(|member| upstream.try_update(&view.setup, member))
+            };
+            upstreams
+                .extract_if(stale)
+                .for_each(|(_, upstream)| upstream.retire());
+            for (member, gate) in view
+                .members
+                .iter()
+                .filter_map(|member| Some((member, gates.get(&member.address)?)))
+            {
+                upstreams
+                    .entry(member.address)
+                    .or_insert_with(|| Upstream::new(&self.worker, gate, &view.setup, member));
+            }
+        }
+        let serving: Vec<_> = snapshot.serving(view).collect();
+        let shares = || {
+            serving
+                .iter()
+                .map(|(member, share)| (member.address, *share))
+        };
+        if relisted || !shares().eq(self.serving.borrow().iter().copied()) {
+            self.serving.replace(shares().collect());
+            let seated = serving.iter().filter_map(|(member, share)| {
+                Some((*member, upstreams.get(&member.address)?, *share))
+            });
+            self.lanes.replace(Lanes::new(
+                &seated.collect::<Vec<_>>(),
+                view.setup.config.balance,
+            ));
+        } else if !snapshot.standby {
+            return;
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// The pool has left the configuration.
+    pub(super) fn dissolve(&self) {
+        self.lanes.replace(Lanes::new(&[], Balance::default()));
+        self.upstreams
+            .take()
+            .into_values()
+            .for_each(|upstream| upstream.retire());
+    }
+
+    fn empty(&self) -> Refusal {
+        Refusal::Empty(self.setup().name.clone())
+    }
+}
+
+type Lane = Balancer<Rc<Upstream>>;
+
+/// A balancer for each set of backends that a call may need.
+struct Lanes {
+    all: Lane,
+    /// The members that list no services, and so may have any.
+    unlisted: Lane,
+    by_service: FxHashMap<String, Vec<(Service, Lane)>>,
+}
+
+impl Lanes {
+    fn new(serving: &[(&Member, &Rc<Upstream>, Share)], balance: Balance) -> Self {
+        let now = Instant::now();
+        let mut unlisted = Vec::new();
+        let mut exporters = BTreeMap::<&Service, Vec<_>>::new();
+        for (member, upstream, share) in serving {
+            let entry = || (Rc::clone(upstream), *share);
+            match &member.exports {
+                None => unlisted.push(entry()),
+                Some(services) => services
+                    .iter()
+                    .for_each(|service| exporters.entry(service).or_default().push(entry())),
+            }
+        }
+        let mut by_service = FxHashMap::<_, Vec<_>>::default();
+        for (service, exporters) in exporters {
+            let lane = Lane::new(
+                exporters.into_iter().chain(unlisted.iter().cloned()),
+                balance,
+                now,
+            );
+            by_service
+                .entry(service.name.clone())
+                .or_default()
+                .push((service.clone(), lane));
+        }
+        let all = serving
+            .iter()
+            .map(|(_, upstream, share)| (Rc::clone(upstream), *share));
+        Self {
+            all: Lane::new(all, balance, now),
+            unlisted: Lane::new(unlisted, balance, now),
+            by_service,
+        }
+    }
+
+    fn select(&mut self, wanted: Option<Wanted<'_>>) -> &mut Lane {
+        let Some(wanted) = wanted else {
+            return &mut self.all;
+        };
+        let Some(lanes) = self.by_service.get_mut(wanted.service) else {
+            return &mut self.unlisted;
+        };
+        let has_version = |service: &Service| service.version == wanted.version;
+        let group = lanes
+            .iter()
+            .any(|(service, _)| has_version(service) && !service.group.is_empty())
+            .then(wanted.group);
+        let found = lanes.iter_mut().find(|(service, _)| {
+            has_version(service) && group.as_ref().is_none_or(|group| service.group == *group)
+        });
+        found.map_or(&mut self.unlisted, |(_, lane)| lane)
+    }
+}
+
+/// A place in the queue of held calls.
+struct Place<'a>(&'a Cell<usize>);
+
+impl<'a> Place<'a> {
+    fn take(queued: &'a Cell<usize>) -> Self {
+        queued.set(queued.get() + 1);
+        Self(queued)
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - 1);
+    }
+}

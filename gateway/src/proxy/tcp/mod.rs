@@ -1,0 +1,358 @@
+//! The TCP proxy: opaque bytes, with each half closing on its own.
+
+mod flow;
+
+use std::{
+    future::poll_fn,
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_local;
+
+use self::flow::Flow;
+use super::{
+    Cargo,
+    alarm::Alarm,
+    client::Client,
+    dial::Greeting,
+    pool::{Pool, Refusal},
+    stream::Stream,
+    worker::{Tables, Worker},
+    workers::Seat,
+};
+use crate::{
+    config::IdleClose,
+    drain::{Closure, Hold, Lease, Name, Work},
+    pool::{Attempts, Fate},
+};
+
+pub(super) async fn serve(client: Client, stream: Stream, unread: Bytes) {
+    let work = work_of(&client);
+    let pool = client.listener.plan().pool.clone();
+    let connected = tokio::select! {
+        biased;
+        connected = Box::pin(connect(&client, pool.as_deref(), &work)) => connected,
+        () = client.link.cut() => Err(None),
+    };
+    match (connected, pool) {
+        (Ok((backend, address, lease)), Some(pool)) => {
+            let relay = Relay::new(stream, backend, unread);
+            Link::new(client, relay, lease, address, Some(pool))
+                .run()
+                .await;
+        }
+        (Err(Some(Refusal::Superseded)), _) => _ = Box::pin(client.move_idle(stream, unread)).await,
+        _ => {
+            client.listener.traffic.borrow_mut().errors += 1;
+            stream.reset();
+        }
+    }
+}
+
+/// Continues a link that an older process began.
+pub(super) fn adopt(
+    client: Client,
+    stream: Stream,
+    backend: Stream,
+    moved: Moved,
+    tables: &Tables,
+) -> io::Result<()> {
+    let gate = tables
+        .backends
+        .get(&moved.backend)
+        .ok_or_else(|| io::Error::other("its backend is unknown"))?;
+    let lease = gate.adopt(work_of(&client));
+    let relay = Relay {
+        client: stream,
+        backend,
+        upward: moved.upward,
+        downward: moved.downward,
+    };
+    let pool = moved.pool.and_then(|name| tables.pools.get(&name)).cloned();
+    let mut link = Link::new(client, relay, lease, moved.backend, pool);
+    link.client_spoke_last = moved.client_spoke_last;
+    link.last_byte = link
+        .last_byte
+        .checked_sub(moved.silent_for)
+        .unwrap_or(link.last_byte);
+    spawn_local(link.run());
+    Ok(())
+}
+
+/// Joins two streams until both halves have ended, passing on a reset.
+pub(super) async fn pump(one: Stream, other: Stream, worker: Rc<Worker>, _seat: Seat) {
+    let mut relay = Relay::new(one, other, Bytes::new());
+    if poll_fn(|cx| relay.poll(cx, &worker)).await.is_err() {
+        relay.reset();
+    }
+}
+
+/// A link's state between two processes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Moved {
+    backend: SocketAddr,
+    pool: Option<Name>,
+    upward: Flow,
+    downward: Flow,
+    client_spoke_last: bool,
+    silent_for: Duration,
+}
+
+fn work_of(client: &Client) -> Work {
+    Work {
+        kind: "TCP link",
+        detail: None,
+        peer: client.origin.peer,
+        since: Instant::now(),
+    }
+}
+
+/// The error is `None` when the attempts or the drain's time have run out.
+async fn connect(
+    client: &Client,
+    pool: Option<&Pool>,
+    work: &Work,
+) -> Result<(Stream, SocketAddr, Lease), Option<Refusal>> {
+    let pool = pool.ok_or(None)?;
+    let mut attempts = Attempts::default();
+    loop {
+        let (upstream, lease) = pool.acquire(None, &mut attempts, work).await?;
+        tokio::select! {
+            biased;
+            connected = upstream.connect(Greeting { origin: Some(client.origin), alpn: None }) => {
+                if let Ok(stream) = connected {
+                    return Ok((stream, upstream.address, lease));
+                }
+            }
+            () = lease.cut() => {}
+        }
+        if !attempts.may_resend(upstream.address, Fate::Unreachable) {
+            return Err(None);
+        }
+        client.listener.traffic.borrow_mut().resends += 1;
+    }
+}
+
+struct Relay {
+    client: Stream,
+    backend: Stream,
+    upward: Flow,
+    downward: Flow,
+}
+
+impl Relay {
+    fn new(client: Stream, backend: Stream, unread: Bytes) -> Self {
+        Self {
+            client,
+            backend,
+            upward: Flow::starting_with(unread),
+            downward: Flow::default(),
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, worker: &Worker) -> Poll<io::Result<()>> {
+        // Downward first: a reply that came just before a reset should still reach the client.
+        let downward = self
+            .downward
+            .poll(cx, &mut self.backend, &mut self.client, worker)?;
+        let upward = self
+            .upward
+            .poll(cx, &mut self.client, &mut self.backend, worker)?;
+        if downward.is_ready() && upward.is_ready() {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn reset(self) {
+        self.client.reset();
+        self.backend.reset();
+    }
+}
+
+/// A relay that obeys drains and upgrades.
+struct Link {
+    relay: Relay,
+    lease: Lease,
+    /// Counts among the backend's connections; the lease alone is tallied.
+    _connection: Hold,
+    client: Client,
+    backend: SocketAddr,
+    pool: Option<Rc<Pool>>,
+    began: Instant,
+    last_byte: Instant,
+    client_spoke_last: bool,
+    idle_timeout: Option<Duration>,
+    alarm: Alarm,
+}
+
+enum End {
+    Finished,
+    Idle,
+    Cut,
+    Broken,
+    Superseded,
+}
+
+impl Link {
+    fn new(
+        client: Client,
+        relay: Relay,
+        lease: Lease,
+        backend: SocketAddr,
+        pool: Option<Rc<Pool>>,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            relay,
+            _connection: lease.gate().hold_open(),
+            lease,
+            idle_timeout: client.listener.plan().setup.config.idle_timeout,
+            client,
+            backend,
+            pool,
+            began: now,
+            last_byte: now,
+            client_spoke_last: false,
+            alarm: Alarm::default(),
+        }
+    }
+
+    async fn run(mut self) {
+        let end = poll_fn(|cx| self.poll(cx)).await;
+        if let End::Superseded = end {
+            _ = Box::pin(self.hand_over()).await;
+            return;
+        }
+        let Self {
+            relay,
+            lease,
+            client,
+            backend,
+            began,
+            ..
+        } = self;
+        client.log_call(
+            "tcp",
+            Some(backend),
+            began.elapsed(),
+            format_args!("{}", end.as_str()),
+        );
+        match end {
+            End::Idle => {
+                relay.client.close();
+                relay.backend.close_now();
+                lease.close_idle();
+            }
+            End::Cut | End::Broken => {
+                relay.reset();
+                client.link.count_as_work();
+            }
+            End::Finished | End::Superseded => {
+                drop(relay);
+                client.link.count_as_work();
+            }
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+        match self.relay.poll(cx, self.client.worker()) {
+            Poll::Ready(Ok(())) => return Poll::Ready(End::Finished),
+            Poll::Ready(Err(_)) => return Poll::Ready(End::Broken),
+            Poll::Pending => {}
+        }
+        let (spoke, answered) = (
+            std::mem::take(&mut self.relay.upward.moved),
+            std::mem::take(&mut self.relay.downward.moved),
+        );
+        if spoke || answered {
+            (self.last_byte, self.client_spoke_last) = (Instant::now(), spoke);
+        }
+        let closures = [self.lease.watch(cx), self.client.watch(cx)];
+        if self.client.worker().is_superseded() {
+            return Poll::Ready(End::Superseded);
+        }
+        let at_rest = !self.client_spoke_last
+            && self.relay.upward.is_empty()
+            && self.relay.downward.is_empty();
+        let idle_close = closures
+            .iter()
+            .flatten()
+            .filter(|_| at_rest)
+            .filter_map(|closure| self.idle_close(closure))
+            .min();
+        if let Some(silence) = idle_close.into_iter().chain(self.idle_timeout).min()
+            && self.alarm.poll(cx, self.last_byte + silence).is_ready()
+        {
+            return Poll::Ready(if at_rest { End::Idle } else { End::Broken });
+        }
+        if closures.iter().flatten().any(|closure| closure.cut) {
+            // The alarm may be a tick late for a link that has been silent since the drain began.
+            let idle = idle_close.is_some_and(|silence| self.last_byte.elapsed() >= silence);
+            return Poll::Ready(if idle { End::Idle } else { End::Cut });
+        }
+        Poll::Pending
+    }
+
+    /// How long a link must be silent for this drain to close it.
+    fn idle_close(&self, closure: &Closure) -> Option<Duration> {
+        let drain = self.client.worker().config().drain;
+        match self
+            .pool
+            .as_ref()
+            .map(|pool| pool.setup().config.idle_close)
+            .unwrap_or_default()
+        {
+            // With a very short timeout, a pause inside a reply must not pass for idleness.
+            IdleClose::DrainTimeout => {
+                Some(closure.timeout.unwrap_or(drain.timeout).max(drain.quiet))
+            }
+            IdleClose::After(silence) => Some(silence),
+            IdleClose::Off => None,
+        }
+    }
+
+    async fn hand_over(self) -> io::Result<()> {
+        let Relay {
+            client,
+            backend,
+            mut upward,
+            mut downward,
+        } = self.relay;
+        upward.unpipe()?;
+        downward.unpipe()?;
+        let worker = self.client.worker();
+        let sockets = vec![
+            client.into_portable(worker).await?,
+            backend.into_portable(worker).await?,
+        ];
+        let moved = Moved {
+            backend: self.backend,
+            pool: self.pool.map(|pool| pool.setup().name.clone()),
+            upward,
+            downward,
+            client_spoke_last: self.client_spoke_last,
+            silent_for: self.last_byte.elapsed(),
+        };
+        self.client.hand_over(Cargo::Tcp(moved), sockets).await
+    }
+}
+
+impl End {
+    fn as_str(&self) -> &'static str {
+        match self {
+            Self::Finished => "closed",
+            Self::Idle => "idle",
+            Self::Cut => "cut",
+            Self::Broken => "reset",
+            Self::Superseded => "moved",
+        }
+    }
+}
