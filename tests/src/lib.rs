@@ -3,7 +3,10 @@
 mod api;
 mod certificate;
 pub mod dubbo;
+mod foreign;
 mod gateway;
+pub mod go;
+pub mod java;
 mod ports;
 mod process;
 mod rig;

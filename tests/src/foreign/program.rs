@@ -1,0 +1,95 @@
+//! A peer's process, its directory and its log.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::{Process, Signal};
+
+/// How much of the log a failing test prints.
+const LOG_TAIL: usize = 30;
+
+/// A command line that can be run again. Dropping it kills what is running.
+pub(crate) struct Program {
+    words: Vec<OsString>,
+    env: Vec<(OsString, OsString)>,
+    process: Option<Process>,
+    directory: TempDir,
+}
+
+impl Program {
+    /// An empty command line, or one that begins with `wrapper`.
+    pub(crate) fn under(wrapper: Option<&Command>) -> Self {
+        let mut program = Self {
+            words: Vec::new(),
+            env: Vec::new(),
+            process: None,
+            directory: TempDir::with_prefix("ebbgate-test-").expect("make a directory"),
+        };
+        if let Some(wrapper) = wrapper {
+            program.arg(wrapper.get_program()).args(wrapper.get_args());
+            let set = |(name, value): (&OsStr, Option<&OsStr>)| Some((name.into(), value?.into()));
+            program.env.extend(wrapper.get_envs().filter_map(set));
+        }
+        program
+    }
+
+    pub(crate) fn arg(&mut self, word: impl Into<OsString>) -> &mut Self {
+        self.args([word])
+    }
+
+    pub(crate) fn args(&mut self, words: impl IntoIterator<Item: Into<OsString>>) -> &mut Self {
+        self.words.extend(words.into_iter().map(Into::into));
+        self
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub(super) fn spawn(&mut self) {
+        self.kill();
+        let mut options = File::options();
+        let log = options.create(true).append(true).open(self.path("log"));
+        let log = log.expect("open the log");
+        self.process = Some(Process::spawn(
+            Command::new(&self.words[0])
+                .args(&self.words[1..])
+                .envs(self.env.iter().cloned())
+                .stdin(Stdio::piped())
+                .stdout(log.try_clone().expect("share the log"))
+                .stderr(log),
+        ));
+    }
+
+    pub(super) fn process(&mut self) -> &mut Process {
+        self.process.as_mut().expect("the peer has been started")
+    }
+
+    /// Sends `kill -9`, and returns once its sockets are closed.
+    pub(super) fn kill(&mut self) {
+        if let Some(process) = self.process.take() {
+            process.signal_family(Signal::KILL);
+        }
+    }
+
+    pub(super) fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into()
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines = log.lines().filter(|line| !line.starts_with('\t'));
+            let lines: Vec<_> = lines.map(|line| format!("{line:.400}")).collect();
+            let tail = lines[lines.len().saturating_sub(LOG_TAIL)..].join("\n");
+            eprintln!("---- log of {} ----\n{tail}", self.path("").display());
+        }
+    }
+}
