@@ -1,1 +1,70 @@
-fn main() {}
+//! Development tasks, run as `cargo xtask TASK`.
+
+mod lint;
+mod setup;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+/// Development tasks. Each installs what it needs, with apt.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install everything that the tests, the linters and the benchmark need
+    Setup,
+    /// Run the linters of every language
+    Lint,
+    /// Build everything and run the tests
+    Test {
+        /// Passed on to `cargo test`, such as a filter
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Build in release mode and run the benchmark
+    #[command(disable_help_flag = true)]
+    Bench {
+        /// Passed on to `ebbgate-bench`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    match Task::parse() {
+        Task::Setup => setup::install(
+            sh,
+            &[setup::TESTS, setup::LINTS, setup::BENCHMARKS].concat(),
+        ),
+        Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
+        Task::Test { args } => test(sh, &args),
+        Task::Bench { args } => bench(sh, &args),
+    }
+}
+
+// These commands all name the whole workspace, so that they share one build of its dependencies.
+
+fn test(sh: &Shell, args: &[String]) -> Result<()> {
+    setup::install(sh, setup::TESTS)?;
+    cmd!(sh, "cargo build --locked --workspace --all-targets").run()?;
+    let target = target_directory(sh);
+    cmd!(sh, "{target}/debug/build-fixtures").run()?;
+    Ok(cmd!(sh, "cargo test --workspace --no-fail-fast {args...}").run()?)
+}
+
+fn bench(sh: &Shell, args: &[String]) -> Result<()> {
+    setup::install(sh, setup::BENCHMARKS)?;
+    let build = cmd!(sh, "cargo build --locked --release --workspace");
+    build.args(["--bin=ebbgate", "--bin=ebbgate-bench"]).run()?;
+    let target = target_directory(sh);
+    Ok(cmd!(sh, "{target}/release/ebbgate-bench {args...}").run()?)
+}
+
+fn target_directory(sh: &Shell) -> String {
+    let target = sh.var("CARGO_TARGET_DIR").unwrap_or("target".into());
+    sh.current_dir().join(target).display().to_string()
+}

@@ -1,0 +1,45 @@
+//! Each language's usual linter. Any warning is a failure.
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+const BIOME: &str = "@biomejs/biome@2.6.9";
+
+pub(crate) fn all(sh: &Shell) -> Result<()> {
+    rust(sh)?;
+    java(sh)?;
+    go(sh)?;
+    shell(sh)?;
+    javascript(sh)
+}
+
+fn rust(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    let clippy = cmd!(sh, "cargo clippy --locked --workspace --all-targets");
+    Ok(clippy.args(["--", "-D", "warnings"]).run()?)
+}
+
+/// The build itself has javac's warnings on, as errors.
+fn java(sh: &Shell) -> Result<()> {
+    let _inside = sh.push_dir("tests/java");
+    Ok(cmd!(sh, "mvn --batch-mode --quiet compile checkstyle:check").run()?)
+}
+
+fn go(sh: &Shell) -> Result<()> {
+    let _inside = sh.push_dir("tests/go");
+    let unformatted = cmd!(sh, "gofmt -l .").read()?;
+    ensure!(unformatted.is_empty(), "run gofmt on:\n{unformatted}");
+    Ok(cmd!(sh, "go vet ./...").run()?)
+}
+
+fn shell(sh: &Shell) -> Result<()> {
+    let shebang = "^#!.*[ /](ba)?sh$";
+    let scripts = cmd!(sh, "git grep -lE {shebang} -- :!*.md :!*.rs").read()?;
+    Ok(cmd!(sh, "shellcheck").args(scripts.lines()).run()?)
+}
+
+fn javascript(sh: &Shell) -> Result<()> {
+    let scripts = cmd!(sh, "git ls-files *.js *.css").read()?;
+    let biome = cmd!(sh, "npx --yes {BIOME} lint --error-on-warnings");
+    Ok(biome.args(scripts.lines()).run()?)
+}
