@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod ebpf;
 mod lint;
 mod setup;
 
@@ -15,6 +16,12 @@ use xshell::{Shell, cmd};
 enum Task {
     /// Install everything that the tests, the linters and the benchmark need
     Setup,
+    /// Lint and build the kernel programs, and replace the object that the gateway embeds
+    BuildEbpf {
+        /// Fail if the object differs, instead of replacing it
+        #[arg(long)]
+        check: bool,
+    },
     /// Run the linters of every language
     Lint,
     /// Build everything and run the tests
@@ -40,6 +47,7 @@ fn main() -> Result<()> {
             sh,
             &[setup::TESTS, setup::LINTS, setup::BENCHMARKS].concat(),
         ),
+        Task::BuildEbpf { check } => ebpf::build(sh, check),
         Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
         Task::Test { args } => test(sh, &args),
         Task::Bench { args } => bench(sh, &args),
