@@ -8,5 +8,7 @@ pub mod control;
 pub mod demo;
 pub mod drain;
 pub mod fleet;
+pub mod kernel;
 pub mod pool;
 pub mod proxy;
+mod sys;

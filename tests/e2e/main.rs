@@ -1,3 +1,4 @@
 //! End-to-end tests of the real binary.
 
+mod kernel;
 mod samples;
