@@ -71,7 +71,8 @@ impl Default for Pool {
             connect_timeout: Duration::from_secs(3),
             response_timeout: Duration::from_hours(1),
             idle_timeout: Duration::from_secs(60),
-            heartbeat: Duration::from_secs(10),
+            // Below the shortest idle limit that a provider can have.
+            heartbeat: Duration::from_secs(1),
             tls: None,
             proxy_protocol: None,
             qos: None,

@@ -49,7 +49,7 @@ impl Client {
         self.link.watch(cx)
     }
 
-    /// Counts a finished call, and writes it to the access log if that is on.
+    /// [`Listener::log_call`] for this client.
     pub(super) fn log_call(
         &self,
         protocol: &'static str,
@@ -57,16 +57,8 @@ impl Client {
         took: Duration,
         call: fmt::Arguments<'_>,
     ) {
-        self.listener.traffic.borrow_mut().count_call(took);
-        if self.worker().config().log.access {
-            let (listener, peer, took_us) = (
-                &*self.listener.name,
-                self.origin.peer,
-                took.as_micros() as u64,
-            );
-            let backend = backend.map(tracing::field::display);
-            tracing::info!(target: "access", listener, protocol, %peer, backend, took_us, call = call.to_string());
-        }
+        self.listener
+            .log_call(protocol, self.origin.peer, backend, took, call);
     }
 
     /// Gives sockets to the current process, and returns once it counts them. The client's is first.

@@ -1,6 +1,8 @@
 //! A listener, as one worker sees it.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, sync::Arc};
+use std::{
+    cell::RefCell, collections::BTreeMap, fmt, net::SocketAddr, rc::Rc, sync::Arc, time::Duration,
+};
 
 use super::{dubbo, http, pool::Pool, worker::Worker};
 use crate::{
@@ -37,6 +39,26 @@ impl Listener {
     pub(super) fn update(&self, setup: &Arc<ListenerSetup>, pools: &BTreeMap<Name, Rc<Pool>>) {
         if !Arc::ptr_eq(&self.plan().setup, setup) {
             self.plan.replace(Plan::new(setup, pools));
+        }
+    }
+
+    /// Counts a finished call, and writes it to the access log if that is on.
+    pub(super) fn log_call(
+        &self,
+        protocol: &'static str,
+        peer: SocketAddr,
+        backend: Option<SocketAddr>,
+        took: Duration,
+        call: fmt::Arguments<'_>,
+    ) {
+        self.traffic.borrow_mut().count_call(took);
+        if self.worker.config().log.access {
+            let (listener, backend, took_us) = (
+                &*self.name,
+                backend.map(tracing::field::display),
+                took.as_micros() as u64,
+            );
+            tracing::info!(target: "access", listener, protocol, %peer, backend, took_us, call = call.to_string());
         }
     }
 

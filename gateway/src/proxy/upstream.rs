@@ -52,6 +52,15 @@ impl Upstream {
         self.pool.borrow().clone()
     }
 
+    pub(super) fn sends_proxy_header(&self) -> bool {
+        self.pool.borrow().config.proxy_protocol.is_some()
+    }
+
+    /// The backend said READONLY.
+    pub(super) fn hear_read_only(&self) {
+        self.worker.reporter.read_only(self.address);
+    }
+
     /// Takes new settings, unless its open links would be wrong under them.
     pub(super) fn try_update(&self, pool: &Arc<PoolSetup>, member: &Member) -> bool {
         let old = self.pool();

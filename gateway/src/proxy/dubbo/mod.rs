@@ -1,33 +1,26 @@
 //! The Dubbo proxy.
+//!
+//! Each consumer link and each provider link is one task. A call read by the first is queued on
+//! the second under a new id, and its reply comes back the same way, so that all the frames that
+//! arrive in one turn of the event loop leave in one write per link.
 
+mod call;
+mod caller;
+mod check;
 pub mod codec;
-use super::{client::Client, pool::Pool, stream::Stream};
-use crate::{
-    config::{ProviderQos, Route},
-    control::ProbeTarget,
+mod consumer;
+mod inbox;
+mod line;
+mod outbox;
+mod provider;
+mod routes;
+mod tail;
+
+pub use self::check::qos_command;
+pub use self::tail::Moved;
+pub(super) use self::{
+    check::{check_heartbeat, check_ready},
+    consumer::{adopt, serve},
+    line::Links,
+    routes::Routes,
 };
-use std::{io, rc::Rc};
-pub(super) struct Routes;
-impl Routes {
-    pub(super) fn new(_routes: &[(&Route, Rc<Pool>)]) -> Self {
-        Self
-    }
-}
-#[derive(Default)]
-pub(super) struct Links {}
-#[derive(Debug, serde::Serialize, serde::Deserialize)]
-pub struct Moved {}
-pub(super) fn serve(_client: Client, _stream: Stream, _unread: bytes::Bytes) {}
-pub(super) fn adopt(
-    _client: Client,
-    _stream: Stream,
-    _tails: impl Iterator<Item = Stream>,
-    _moved: Moved,
-) {
-}
-pub(super) async fn check_heartbeat(_target: &ProbeTarget) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-pub(super) async fn check_ready(_: std::net::SocketAddr, _: ProviderQos) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
