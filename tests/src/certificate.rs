@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ebbgate::demo::Protocol;
 use rcgen::{CertifiedKey, KeyPair};
-use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tempfile::TempDir;
@@ -41,7 +42,13 @@ impl Certificate {
         let mut roots = RootCertStore::empty();
         let trusted = roots.add(self.pair.cert.der().clone());
         trusted.expect("trust the certificate");
-        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+        // One suite and one group that every proxy has, so that a benchmark compares like with like.
+        let provider = CryptoProvider {
+            cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
+            kx_groups: vec![kx_group::X25519],
+            ..default_provider()
+        };
+        let mut config = ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()
             .expect("the provider supports TLS")
             .with_root_certificates(roots)

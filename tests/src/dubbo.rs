@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 
 use bytes::BytesMut;
-use ebbgate::demo::{Call, Reply, split_frame};
+use ebbgate::demo::{Call, Protocol, Reply, split_frame};
 use ebbgate::proxy::dubbo::codec::{self, Event, Header, Invocation, Serialization};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::{free_address, soon};
+use crate::{Rig, free_address, soon};
 
 #[derive(Debug)]
 pub struct Frame {
@@ -172,6 +172,14 @@ impl Puppet {
             calls,
             _acceptor: acceptor,
         }
+    }
+
+    /// A puppet that is the only backend of a gateway with one worker, and so of one shared link.
+    pub async fn behind_gateway(settings: &str) -> (Rig, Self) {
+        let puppet = Self::start().await;
+        let settings = format!("workers = 1\n{settings}");
+        let rig = Rig::around(Protocol::Dubbo, Vec::new(), &[puppet.address], &settings).await;
+        (rig, puppet)
     }
 
     /// The next link to bring a call, and that call.

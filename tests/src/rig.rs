@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use ebbgate::demo::{Call, Client, Load, Protocol, Provider, RunningLoad};
+use ebbgate::demo::{Call, Client, Load, Protocol, Provider, Reply, Report, RunningLoad};
+use tokio_util::task::AbortOnDropHandle;
 use toml::{Table, Value};
 
 use crate::{Gateway, eventually, free_address, soon};
@@ -82,11 +83,48 @@ impl Rig {
         eventually("a call to reach the provider", async || calls() > before).await;
     }
 
+    /// Starts a call on a link of its own, and waits until a provider is running it.
+    pub async fn begin(&self, call: Call) -> Begun {
+        let mut client = self.client().await;
+        let outcome = tokio::spawn(async move { client.call(call).await });
+        Begun {
+            provider: self.await_run(call).await,
+            outcome: AbortOnDropHandle::new(outcome),
+        }
+    }
+
+    /// Waits until a provider has begun this call, and returns its index.
+    pub async fn await_run(&self, call: Call) -> usize {
+        let ran = |provider: &Provider| provider.runs().iter().any(|run| run.id == call.id);
+        let find = || self.providers.iter().position(ran);
+        eventually("a provider to begin the call", async || find().is_some()).await;
+        find().expect("a record only grows")
+    }
+
+    /// The calls begun by all providers.
+    pub fn calls(&self) -> usize {
+        self.providers.iter().map(|it| it.seen().calls).sum()
+    }
+
     /// Stops a load, and asserts that each of its calls ran once and was answered.
-    pub async fn assert_unharmed(&self, load: RunningLoad) -> ebbgate::demo::Report {
+    pub async fn assert_unharmed(&self, load: RunningLoad) -> Report {
         let report = load.stop().await;
         report.audit(&self.providers).assert_clean();
         report
+    }
+}
+
+/// A call that a provider is running. Dropping it closes its link.
+pub struct Begun {
+    /// The provider's index.
+    pub provider: usize,
+    outcome: AbortOnDropHandle<Result<Reply, String>>,
+}
+
+impl Begun {
+    pub async fn outcome(self) -> Result<Reply, String> {
+        let outcome = soon("the call to end", self.outcome).await;
+        outcome.expect("the client does not panic")
     }
 }
 
