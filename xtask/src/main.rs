@@ -2,6 +2,7 @@
 
 mod ebpf;
 mod lint;
+mod peers;
 mod setup;
 
 use std::path::Path;
@@ -46,7 +47,8 @@ fn main() -> Result<()> {
         Task::Setup => setup::install(
             sh,
             &[setup::TESTS, setup::LINTS, setup::BENCHMARKS].concat(),
-        ),
+        )
+        .map(|()| peers::install(sh, &target_directory(sh))),
         Task::BuildEbpf { check } => ebpf::build(sh, check),
         Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
         Task::Test { args } => test(sh, &args),
@@ -69,6 +71,7 @@ fn bench(sh: &Shell, args: &[String]) -> Result<()> {
     let build = cmd!(sh, "cargo build --locked --release --workspace");
     build.args(["--bin=ebbgate", "--bin=ebbgate-bench"]).run()?;
     let target = target_directory(sh);
+    peers::install(sh, &target);
     Ok(cmd!(sh, "{target}/release/ebbgate-bench {args...}").run()?)
 }
 

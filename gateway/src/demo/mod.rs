@@ -7,6 +7,7 @@
 mod audit;
 mod call;
 mod client;
+mod figures;
 mod load;
 mod provider;
 mod wire;
@@ -15,6 +16,7 @@ mod witness;
 pub use audit::Audit;
 pub use call::{Call, Protocol, Reply};
 pub use client::{Client, Notices, Outcome, Target};
+pub use figures::{millis, percentile};
 pub use load::{Answer, Failure, Load, Report, RunningLoad};
 pub use provider::{Provider, serve_until_terminated};
 pub use wire::split_frame;
