@@ -142,6 +142,7 @@ impl Turn {
         tokio::time::sleep(SETTLE).await;
         let before = mark(&load);
         tokio::time::sleep(duration).await;
+        load.advance(1).await;
         let after = mark(&load);
         let report = load.stop().await;
         let calls = (after.0 - before.0) as f64;

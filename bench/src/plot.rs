@@ -91,7 +91,7 @@ pub(crate) fn timelines(path: &Path, timelines: &[Timeline]) -> Result<()> {
     let start = timelines.iter().map(|it| it.span.start).fold(0.0, f64::min);
     let end = timelines.iter().map(|it| it.span.end).fold(1.0, f64::max);
     let panels = timelines.len().max(1);
-    let area = SVGBackend::new(path, (WIDTH, 200 * panels as u32)).into_drawing_area();
+    let area = SVGBackend::new(path, (WIDTH, 230 * panels as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     for (timeline, panel) in timelines.iter().zip(area.split_evenly((panels, 1))) {
         let rates: Vec<_> = timeline
@@ -120,9 +120,10 @@ pub(crate) fn timelines(path: &Path, timelines: &[Timeline]) -> Result<()> {
             [(0.0, 0.0), (timeline.ended, top)],
             GRID.filled(),
         )])?;
-        let names = ["A, drained", "B", "C"];
-        for ((rate, name), colour) in rates.into_iter().zip(names).zip(COLOURS) {
-            let style = colour.stroke_width(2);
+        // Equal rates overlap, so each line is thinner than the one beneath it.
+        let lines = [("A, drained", 6), ("B", 3), ("C", 1)];
+        for ((rate, (name, width)), colour) in rates.into_iter().zip(lines).zip(COLOURS) {
+            let style = colour.stroke_width(width);
             let series = chart.draw_series(LineSeries::new(rate, style))?;
             series.label(name).legend(swatch(style));
         }

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use super::Site;
 
 pub(crate) const ENDPOINTS: &str = "endpoints.json";
+/// Room for the largest Dubbo frame, which the default of 1 MiB stalls.
+const BUFFER: u32 = 16 << 20;
 const UNLIMITED: u32 = 1_000_000_000;
 
 /// Writes its files, and returns its arguments.
@@ -39,7 +41,11 @@ pub(super) fn prepare(
         "node": { "id": "bench", "cluster": "bench" },
         "admin": { "address": socket(admin) },
         "static_resources": {
-            "listeners": [{ "address": socket(listen), "filter_chains": [chain] }],
+            "listeners": [{
+                "address": socket(listen),
+                "filter_chains": [chain],
+                "per_connection_buffer_limit_bytes": BUFFER,
+            }],
             "clusters": [cluster(site, &endpoints)],
         },
     });
@@ -78,6 +84,7 @@ pub(crate) fn write_endpoints(
 fn cluster(site: &Site<'_>, endpoints: &Path) -> Value {
     let mut cluster = json!({
         "name": "back",
+        "per_connection_buffer_limit_bytes": BUFFER,
         "type": "EDS",
         "eds_cluster_config": { "eds_config": { "path_config_source": { "path": endpoints } } },
         // Otherwise a change of health may wait up to a second to be applied.

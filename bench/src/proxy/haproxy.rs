@@ -32,7 +32,7 @@ pub(super) fn prepare(
     let config = format!(
         "global
            nbthread {workers}
-           maxconn 8000
+           maxconn 5000
            stats socket unix@admin.sock level admin
            stats timeout 1h
            {buffers}

@@ -32,6 +32,7 @@ pub(super) fn prepare(
     let config = format!(
         "{load}
          daemon off;
+         user nobody nogroup;
          worker_processes {workers};
          pid nginx.pid;
          events {{ worker_connections 16000; }}
@@ -65,8 +66,7 @@ fn stream(site: &Site<'_>, listen: &str, servers: &str) -> String {
 }
 
 fn http(site: &Site<'_>, listen: &str, servers: &str) -> String {
-    // nginx multiplexes no upstream link, so plain HTTP is cheapest sent on as HTTP/1.1; but the
-    // backends speak HTTP/2 here, and `grpc_pass` is the way to them that every version has.
+    // `grpc_pass` is nginx's established way to a backend that speaks HTTP/2, gRPC or not.
     let pass = match site.protocol {
         Protocol::Http1 => "proxy_pass http://back;",
         _ => "grpc_pass grpc://back;",
@@ -84,6 +84,7 @@ fn http(site: &Site<'_>, listen: &str, servers: &str) -> String {
            access_log off;
            {temporary}
            keepalive_requests 1000000000;
+           keepalive_min_timeout 500ms;
            proxy_http_version 1.1;
            proxy_set_header Connection '';
            proxy_set_header X-Forwarded-For $remote_addr;
