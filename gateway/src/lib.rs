@@ -3,6 +3,8 @@
 //! Imports point one way: `cli` → `admin` and `lifecycle` → `proxy`, `discovery`, `fleet` and
 //! `kernel` → `control` → `pool` → `drain`.
 
+pub mod admin;
+pub mod cli;
 pub mod config;
 pub mod control;
 pub mod demo;

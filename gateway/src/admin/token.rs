@@ -1,0 +1,80 @@
+//! The bearer token.
+
+use std::{
+    env, fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use subtle::ConstantTimeEq;
+use tempfile::NamedTempFile;
+
+/// Has neither `Debug` nor `Display`, so that it cannot reach a log by accident.
+#[derive(Clone)]
+pub struct Token(String);
+
+impl Token {
+    pub const VARIABLE: &str = "EBBGATE_TOKEN";
+
+    /// The environment's token, or else the state directory's, which is generated on first use.
+    pub fn load(state_dir: &Path) -> Result<Self> {
+        if let Some(token) = Self::from_environment()? {
+            return Ok(token);
+        }
+        let path = Self::file_in(state_dir);
+        if !path.exists() {
+            generate(state_dir, &path)
+                .with_context(|| format!("cannot write a token to {}", path.display()))?;
+        }
+        Self::read(&path)
+    }
+
+    /// An empty variable counts as unset.
+    pub fn from_environment() -> Result<Option<Self>> {
+        env::var_os(Self::VARIABLE)
+            .filter(|text| !text.is_empty())
+            .map(|text| Self::parse(&text.to_string_lossy()).context(Self::VARIABLE))
+            .transpose()
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        fs::read_to_string(path)
+            .map_err(Into::into)
+            .and_then(|text| Self::parse(&text))
+            .with_context(|| format!("cannot read the token in {}", path.display()))
+    }
+
+    pub fn file_in(state_dir: &Path) -> PathBuf {
+        state_dir.join("token")
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+
+    pub(super) fn matches(&self, offered: &str) -> bool {
+        self.0.as_bytes().ct_eq(offered.as_bytes()).into()
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let text = text.trim();
+        ensure!(
+            !text.is_empty() && text.bytes().all(|byte| matches!(byte, b' '..=b'~')),
+            "a token is one line of printable ASCII"
+        );
+        Ok(Self(text.to_owned()))
+    }
+}
+
+fn generate(directory: &Path, path: &Path) -> Result<()> {
+    let mut secret = [0; 16];
+    getrandom::fill(&mut secret)?;
+    fs::create_dir_all(directory)?;
+    // A temporary file has mode 0600, and renaming it leaves no moment with half a token.
+    let mut file = NamedTempFile::new_in(directory)?;
+    writeln!(file, "{:032x}", u128::from_ne_bytes(secret))?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! The command line.
+
+mod check;
+mod client;
+mod credentials;
+mod drain;
+mod log;
+mod manage;
+mod print;
+mod status;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use console::style;
+
+/// Take a backend out under load without failing a call, and know when it is safe to stop
+#[derive(Parser)]
+#[command(name = "ebbgate", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Check),
+    Status(status::Show),
+    Drain(drain::Drain),
+    Resume(manage::Resume),
+    Join(manage::Join),
+    Leave(drain::Leave),
+    Reload(manage::Reload),
+    Upgrade(manage::Upgrade),
+}
+
+pub fn main() -> ExitCode {
+    let ended = match Cli::parse().command {
+        Command::Check(command) => command.run(),
+        Command::Status(command) => block_on(command.run()),
+        Command::Drain(command) => block_on(command.run()),
+        Command::Resume(command) => block_on(command.run()),
+        Command::Join(command) => block_on(command.run()),
+        Command::Leave(command) => block_on(command.run()),
+        Command::Reload(command) => block_on(command.run()),
+        Command::Upgrade(command) => block_on(command.run()),
+    };
+    ended.unwrap_or_else(|error| {
+        print::note(format_args!(
+            "{} {error:#}",
+            style("error:").for_stderr().red().bold()
+        ));
+        ExitCode::FAILURE
+    })
+}
+
+fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build()?.block_on(command)
+}
