@@ -11,6 +11,7 @@ pub mod demo;
 pub mod drain;
 pub mod fleet;
 pub mod kernel;
+pub mod lifecycle;
 pub mod pool;
 pub mod proxy;
 mod sys;

@@ -7,6 +7,7 @@ mod drain;
 mod log;
 mod manage;
 mod print;
+mod run;
 mod status;
 
 use std::process::ExitCode;
@@ -25,6 +26,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Run),
     Check(check::Check),
     Status(status::Show),
     Drain(drain::Drain),
@@ -37,6 +39,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let ended = match Cli::parse().command {
+        Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Status(command) => block_on(command.run()),
         Command::Drain(command) => block_on(command.run()),

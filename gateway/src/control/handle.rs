@@ -1,23 +1,23 @@
 //! The commands that the control task takes.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::{broadcast, mpsc, oneshot, watch},
+    sync::{RwLock, broadcast, mpsc, oneshot, watch},
     time::timeout,
 };
 
 use super::{
-    Attachment, Census, Error, Event, Intent, Judgement, Memory, Probe, Retired, Setup, Snapshot,
-    StateFile,
+    Attachment, Census, Error, Event, Intent, Judgement, Probe, Setup, Snapshot, StateFile,
     disk::{self, Receipt},
     health::Checkers,
+    succession::Role,
     task::{Command, Outlets, Task},
 };
 use crate::{
-    drain::{BackendView, Closure, Holder, Name, Order, Part, Reason, State, Subject, Verdict},
+    drain::{BackendView, Holder, Name, Order, Part, Reason, State, Subject, Verdict},
     pool::Member,
 };
 
@@ -33,6 +33,8 @@ pub struct Control {
     snapshots: watch::Receiver<Arc<Snapshot>>,
     receipts: watch::Receiver<Receipt>,
     events: broadcast::Sender<Event>,
+    /// Commands pass together; an upgrade closes it.
+    pub(super) turnstile: Arc<RwLock<()>>,
 }
 
 impl Control {
@@ -55,6 +57,7 @@ impl Control {
             snapshots,
             receipts,
             events: outlets.events.clone(),
+            turnstile: Arc::default(),
         };
         let drafts = outlets.drafts.subscribe();
         let mut task = Task::new(setup, Checkers::new(probe, control.clone()), outlets);
@@ -241,26 +244,6 @@ impl Control {
         });
     }
 
-    /// Ends the standby.
-    pub async fn lead(&self, memory: Memory) -> Result<(), Error> {
-        self.ask(|task| task.lead(memory)).await
-    }
-
-    /// Hands all intent to a successor, once no write to the state file is under way.
-    pub async fn retire(&self) -> Result<(Memory, mpsc::UnboundedReceiver<Retired>), Error> {
-        let (owed, memory, number) = self
-            .ask(|task| (task.retire(), task.memory(), task.last_draft()))
-            .await?;
-        // The successor writes the same intent again, so a failure here loses nothing.
-        _ = self.recorded(number).await;
-        Ok((memory, owed))
-    }
-
-    /// In a retired process, obeys the successor's closures.
-    pub fn follow(&self, closures: BTreeMap<Subject, Closure>) {
-        self.tell(move |task| task.follow(&closures));
-    }
-
     pub(super) fn tell(&self, command: impl FnOnce(&mut Task) + Send + 'static) {
         // The task ends only with the process.
         _ = self.commands.send(Box::new(command));
@@ -281,20 +264,22 @@ impl Control {
         &self,
         change: impl FnOnce(&mut Task) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
+        let turn = self.turnstile.read().await;
         let (value, number) = self
             .ask(|task| {
-                if task.is_retired() {
+                if !matches!(task.role, Role::Leading) {
                     Err(Error::Gone)
                 } else {
                     Ok((change(task)?, task.last_draft() + 1))
                 }
             })
             .await??;
+        drop(turn);
         self.recorded(number).await?;
         Ok(value)
     }
 
-    async fn recorded(&self, number: u64) -> Result<(), Error> {
+    pub(super) async fn recorded(&self, number: u64) -> Result<(), Error> {
         let mut receipts = self.receipts.clone();
         match timeout(
             RECORDING,

@@ -20,7 +20,17 @@ pub struct Memory {
     discovered: BTreeMap<Name, Vec<Member>>,
     /// Every known backend, since older processes may have work on any.
     backends: BTreeMap<SocketAddr, Service>,
+    pub(super) requests: Vec<Request>,
     pub(super) verdicts: Vec<Judgement>,
+}
+
+/// A drain whose verdict is still due.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Request {
+    pub(super) subject: Subject,
+    pub(super) left: Duration,
+    pub(super) by: Option<String>,
+    pub(super) leaves: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -31,12 +41,7 @@ enum Service {
 }
 
 impl Memory {
-    pub(super) fn of(
-        snapshot: &Snapshot,
-        membership: &Membership,
-        verdicts: Vec<Judgement>,
-        now: Instant,
-    ) -> Self {
+    pub(super) fn of(snapshot: &Snapshot, membership: &Membership, now: Instant) -> Self {
         let service = |serving| match serving {
             None => Service::None,
             Some(Serving::FromStart) => Service::FromStart,
@@ -52,7 +57,7 @@ impl Memory {
                 .iter()
                 .map(|(address, view)| (*address, service(view.serving)))
                 .collect(),
-            verdicts,
+            ..Self::default()
         }
     }
 

@@ -10,6 +10,7 @@ mod membership;
 mod memory;
 mod setup;
 mod snapshot;
+mod succession;
 mod task;
 
 use std::{net::SocketAddr, time::Duration};
@@ -24,7 +25,7 @@ pub use self::{
     memory::Memory,
     setup::{ListenerSetup, PoolSetup, Setup},
     snapshot::{ListenerEntry, PoolView, Snapshot},
-    task::Retired,
+    succession::{Frozen, Owed},
 };
 use crate::drain::{BelowMinimum, Name, Subject};
 

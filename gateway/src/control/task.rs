@@ -15,17 +15,18 @@ use tokio::{
 
 use super::{
     Announce, Census, DrainRequest, Error, Event, Intent, Judgement, ListenerEntry, ListenerSetup,
-    Memory, PoolView, Setup, Snapshot,
+    PoolView, Setup, Snapshot,
     disk::Draft,
     event,
     health::Checkers,
     membership::{Amendment, Membership},
+    succession::{Owed, Role},
 };
 use crate::{
     config::WhenEmpty,
     drain::{
-        Blocker, Closure, Core, Holder, Layout, Name, Order, Outcome, PoolLayout, Reason, Report,
-        State, Subject, Until, Verdict,
+        Blocker, Core, Holder, Layout, Name, Order, Outcome, PoolLayout, Reason, Report, State,
+        Subject, Until, Verdict,
     },
     pool::Member,
 };
@@ -47,40 +48,26 @@ pub(super) struct Task {
     pub(super) inquiries: BTreeMap<Holder, mpsc::Sender<oneshot::Sender<Census>>>,
     pub(super) observers: Vec<Observer>,
     pub(super) verdicts: VecDeque<Judgement>,
-    setup: Setup,
+    pub(super) setup: Setup,
     /// With those that left the configuration and are still draining.
     listeners: BTreeMap<Name, Arc<ListenerSetup>>,
     pools: BTreeMap<Name, Arc<PoolView>>,
-    membership: Membership,
-    waiting: BTreeMap<Subject, Waiting>,
-    checkers: Checkers,
-    outlets: Outlets,
-    role: Role,
-}
-
-enum Role {
-    /// A successor whose upgrade has not committed.
-    Standby,
-    Leading,
-    /// Replaced: it publishes what its successor says, and passes reports on.
-    Retired(mpsc::UnboundedSender<Retired>),
-}
-
-/// What a replaced process owes its successor.
-#[derive(Debug)]
-pub enum Retired {
-    Report(Holder, Report),
-    ReadOnly(SocketAddr),
+    pub(super) membership: Membership,
+    pub(super) waiting: BTreeMap<Subject, Waiting>,
+    pub(super) checkers: Checkers,
+    pub(super) outlets: Outlets,
+    pub(super) role: Role,
+    pub(super) may_accept: bool,
 }
 
 /// Those who asked for one subject's verdict.
 #[derive(Default)]
-struct Waiting {
+pub(super) struct Waiting {
     replies: Vec<oneshot::Sender<Verdict>>,
     /// Set if the verdict is to be announced.
-    by: Option<String>,
+    pub(super) by: Option<String>,
     /// The pools that the backend leaves once it has drained.
-    leaves: Vec<Name>,
+    pub(super) leaves: Vec<Name>,
 }
 
 impl Task {
@@ -98,17 +85,20 @@ impl Task {
             checkers,
             outlets,
             role: Role::Standby,
+            may_accept: false,
         }
     }
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut batch = Vec::new();
-        let mut wake_at = None;
+        let (mut wake_at, mut seen) = (None, 0);
         loop {
-            if self.publish_changes() {
+            self.publish_changes();
+            if seen != self.last_draft() {
+                seen = self.last_draft();
                 wake_at = self.core.poll_timeout(Instant::now());
             }
-            let due = wake_at.filter(|_| !self.is_retired());
+            let due = wake_at.filter(|_| self.role.publishes());
             let timer = async {
                 match due {
                     Some(at) => sleep_until(Instant::into(at)).await,
@@ -127,61 +117,9 @@ impl Task {
         }
     }
 
-    /// Starts to accept connections and pick backends, with what an earlier process knew.
-    pub(super) fn lead(&mut self, memory: Memory) {
-        let now = Instant::now();
-        self.verdicts = memory.verdicts.iter().cloned().collect();
-        let discovered = std::mem::take(&mut self.membership.discovered);
-        self.membership = memory.restore(&mut self.core, now);
-        self.membership.discovered.extend(discovered);
-        self.role = Role::Leading;
-        self.reload(self.setup.clone());
-    }
-
-    pub(super) fn memory(&self) -> Memory {
-        Memory::of(
-            &self.outlets.snapshots.borrow(),
-            &self.membership,
-            self.verdicts.iter().cloned().collect(),
-            Instant::now(),
-        )
-    }
-
-    /// Gives up all intent. Whoever waits for a verdict must ask the successor.
-    pub(super) fn retire(&mut self) -> mpsc::UnboundedReceiver<Retired> {
-        self.publish_changes();
-        let (owed, received) = mpsc::unbounded_channel();
-        self.role = Role::Retired(owed);
-        self.waiting.clear();
-        self.observers.clear();
-        self.checkers.stop();
-        self.outlets
-            .snapshots
-            .send_modify(|snapshot| Arc::make_mut(snapshot).standby = true);
-        received
-    }
-
-    /// Publishes a successor's closures to this process's workers.
-    pub(super) fn follow(&mut self, closures: &BTreeMap<Subject, Closure>) {
-        self.outlets.snapshots.send_modify(|snapshot| {
-            let snapshot = Arc::make_mut(snapshot);
-            snapshot.number += 1;
-            for (address, view) in &mut snapshot.backends {
-                view.closure = closures.get(&Subject::Backend(*address)).copied();
-            }
-            for (name, entry) in &mut snapshot.listeners {
-                entry.view.closure = closures.get(&Subject::Listener(name.clone())).copied();
-            }
-        });
-    }
-
     /// The number of the last snapshot that the disk was given.
     pub(super) fn last_draft(&self) -> u64 {
         self.outlets.drafts.borrow().snapshot.number
-    }
-
-    pub(super) fn is_retired(&self) -> bool {
-        matches!(self.role, Role::Retired(_))
     }
 
     pub(super) fn reload(&mut self, setup: Setup) {
@@ -339,19 +277,17 @@ impl Task {
 
     pub(super) fn handle_report(&mut self, holder: Holder, report: Report) {
         match &self.role {
-            Role::Retired(owed) => _ = owed.send(Retired::Report(holder, report)),
+            Role::Retired(owed) => _ = owed.send(Owed::Report(holder, report)),
             _ => self.core.handle_report(holder, report, Instant::now()),
         }
     }
 
     pub(super) fn handle_read_only(&mut self, backend: SocketAddr) {
-        match &self.role {
-            Role::Retired(owed) => _ = owed.send(Retired::ReadOnly(backend)),
-            _ => {
-                if self.core.handle_read_only(backend) {
-                    tracing::info!(address = %backend, "backend sent READONLY; draining it until it restarts");
-                }
-            }
+        if let Role::Frozen(owed) | Role::Retired(owed) = &self.role {
+            _ = owed.send(Owed::ReadOnly(backend));
+        }
+        if self.core.handle_read_only(backend) {
+            tracing::info!(address = %backend, "backend sent READONLY; draining it until it restarts");
         }
     }
 
@@ -449,14 +385,11 @@ impl Task {
         self.core.handle_layout(layout, Instant::now());
     }
 
-    /// Returns whether there were any.
-    fn publish_changes(&mut self) -> bool {
-        let before = self.last_draft();
-        while !self.is_retired() && self.core.poll_change(Instant::now()) {
+    pub(super) fn publish_changes(&mut self) {
+        while self.role.publishes() && self.core.poll_change(Instant::now()) {
             self.deliver_verdicts();
             self.publish();
         }
-        before != self.last_draft()
     }
 
     fn publish(&mut self) {
@@ -476,7 +409,7 @@ impl Task {
             backends: self.core.backends(Instant::now()).collect(),
             pools: self.pools.clone(),
             listeners: self.core.listeners().filter_map(entry).collect(),
-            booted: self.core.has_booted(),
+            booted: self.may_accept && self.core.has_booted(),
             standby: !matches!(self.role, Role::Leading),
         });
         self.observers.iter_mut().for_each(|observe| observe(&new));

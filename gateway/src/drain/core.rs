@@ -133,6 +133,12 @@ impl Core {
         Ok(())
     }
 
+    /// Asks for a verdict on a subject that is closed already.
+    pub fn request(&mut self, subject: &Subject, timeout: Duration, now: Instant) {
+        self.ledger.request(subject, timeout, now);
+        self.changed = true;
+    }
+
     /// Lifts the given reasons. A backend then serves once a new check has passed.
     pub fn handle_resume(&mut self, subject: &Subject, lifted: &[Reason], now: Instant) {
         self.reasons_mut(subject, now)
@@ -237,6 +243,10 @@ impl Core {
             .chain(self.booting_until)
             .chain(self.ledger.poll_timeout())
             .min()
+    }
+
+    pub fn deadline(&self, subject: &Subject) -> Option<Instant> {
+        self.ledger.closure(subject)?.deadline()
     }
 
     pub fn knows(&self, subject: &Subject) -> bool {

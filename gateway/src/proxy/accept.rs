@@ -70,11 +70,11 @@ impl Door {
             .as_ref()
             .is_none_or(|old| !Arc::ptr_eq(old, socket));
         if let Some(old) = replaced.filter(|_| is_new) {
-            self.close(listener, &old);
+            self.close(listener, &old, snapshot);
         }
         if entry.view.closure.is_some() {
             if is_new || listener.gate.is_open() {
-                self.close(listener, socket);
+                self.close(listener, socket, snapshot);
             }
         } else if snapshot.booted && self.accepting.is_none() {
             // Here, so that it listens before a resume is answered. The task reports a failure.
@@ -87,8 +87,15 @@ impl Door {
     }
 
     /// Serves the connections that are already queued, and refuses later ones.
-    fn close(&mut self, listener: &Rc<Listener>, socket: &Socket) {
+    fn close(&mut self, listener: &Rc<Listener>, socket: &Arc<Socket>, snapshot: &Snapshot) {
         self.accepting = None;
+        let uses_it = |entry: &ListenerEntry| {
+            entry.view.closure.is_none() && Arc::ptr_eq(&entry.setup.socket, socket)
+        };
+        if snapshot.listeners.values().any(uses_it) {
+            // A reload has given the address to another listener.
+            return;
+        }
         let accept = || {
             let (socket, peer) = socket
                 .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)

@@ -1,0 +1,294 @@
+//! The parts of a running gateway, and the order in which they start.
+
+use std::{
+    collections::BTreeMap,
+    net::{Shutdown, SocketAddr, TcpListener},
+    num::NonZeroUsize,
+    path::Path,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use sd_notify::NotifyState;
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Registries, Source, Started, provider_qos, qos,
+    setup::{self, Sockets},
+    state_dir::StateDir,
+    upgrade::{Elders, Predecessor},
+};
+use crate::{
+    admin,
+    config::{Address, Config, KernelMode},
+    control::{Control, KernelStatus, Snapshot, StateFile},
+    fleet::Operator,
+    kernel::{self, Kernel},
+    proxy::{self, Consignment, Workers},
+};
+
+/// How long a fleet's store may delay the first call. `/ready` waits however long it takes.
+const JOINING: Duration = Duration::from_secs(5);
+
+pub(super) struct Gateway {
+    pub(super) source: Source,
+    pub(super) state_dir: StateDir,
+    pub(super) control: Control,
+    pub(super) workers: Workers,
+    pub(super) consignments: mpsc::UnboundedReceiver<Consignment>,
+    pub(super) elders: Elders,
+    pub(super) kernel: Option<kernel::KernelHandle>,
+    pub(super) operator: Operator,
+    pub(super) registries: Arc<Registries>,
+    pub(super) admin: admin::Server,
+    pub(super) admin_tls: Option<watch::Sender<Arc<rustls::ServerConfig>>>,
+    pub(super) requests: mpsc::Receiver<admin::Request>,
+    pub(super) readiness: Readiness,
+    /// Those of the admin API and QoS, kept for a successor.
+    pub(super) service_sockets: Sockets,
+    /// They end when the process stops or is replaced.
+    pub(super) tasks: Vec<AbortOnDropHandle<()>>,
+    started: Started,
+}
+
+impl Gateway {
+    pub(super) async fn start(
+        source: Source,
+        mut predecessor: Option<&mut Predecessor>,
+    ) -> Result<Self> {
+        let config = source.load()?;
+        let (state_dir, mut sockets) = match &mut predecessor {
+            Some(predecessor) => predecessor.take_offer(&config).await?,
+            None => (
+                StateDir::lock(&config.state_dir()?).await?,
+                Sockets::default(),
+            ),
+        };
+        admin::install_metrics();
+        let file = StateFile::inside(&state_dir.path);
+        let stored = file.read()?;
+        let token = admin::Token::load(&state_dir.path)?;
+        let (kernel, kernel_status) = start_kernel(&config, &state_dir.path)?;
+        let (admin_tls, tls) = setup::admin_tls(&config)?.map(watch::channel).unzip();
+        let services = Services::bind(&config, &mut sockets)?;
+        let setup = setup::prepare(config, &Snapshot::default(), &mut sockets)?;
+        let config = setup.config.clone();
+
+        let control = Control::start(setup, file, stored.clone(), proxy::probe);
+        let kernel = kernel.map(|kernel| kernel.attach(&control));
+        let (courier, consignments) = mpsc::unbounded_channel();
+        let count = config
+            .workers
+            .or_else(|| thread::available_parallelism().ok())
+            .map_or(1, NonZeroUsize::get);
+        let workers =
+            Workers::spawn(count, &control, &courier).context("cannot start the workers")?;
+        let operator = Operator::alone(control.clone());
+        let registries = Arc::new(Registries::start(&control));
+        let mut elders = Elders::new(&control, &workers);
+        let readiness = Readiness::default();
+
+        if let Some(predecessor) = &mut predecessor {
+            let inheritance = predecessor.take_over(&mut elders).await?;
+            readiness.update(|flags| flags.offline = inheritance.offline);
+            registries.set_online(!inheritance.offline);
+            control.lead(inheritance.memory).await?;
+            control.open();
+            predecessor.commit(&mut elders).await?;
+            // The new configuration has no use for these, and nobody else accepts on them now.
+            sockets
+                .0
+                .values()
+                .for_each(|socket| _ = socket.shutdown(Shutdown::Read));
+            readiness.update(|flags| flags.started = true);
+        } else {
+            state_dir
+                .record_pid(std::process::id())
+                .context("cannot write the pid file")?;
+            control.lead(stored.into()).await?;
+        }
+
+        let (send, requests) = mpsc::channel(16);
+        let host = admin::Host {
+            control: control.clone(),
+            operator: operator.clone(),
+            kernel: kernel_status.clone(),
+            token,
+            ready: readiness.ready.subscribe(),
+            requests: send,
+        };
+        let started = Started {
+            admin: services.admin.local_addr()?,
+            state_dir: state_dir.path.clone(),
+            kernel: kernel_status,
+        };
+        let admin = admin::Server::start(host, services.admin, services.probes, tls)?;
+        let mut tasks = vec![tokio::spawn(provider_qos::mirror_drains(
+            control.snapshots(),
+        ))];
+        if let Some(listener) = services.qos {
+            tasks.push(tokio::spawn(qos::serve(
+                listener.try_into()?,
+                readiness.clone(),
+                registries.clone(),
+            )));
+        }
+        if predecessor.is_none() {
+            tasks.push(open(&control, &operator, &readiness).await?);
+        }
+        Ok(Self {
+            source,
+            state_dir,
+            control,
+            workers,
+            consignments,
+            elders,
+            kernel,
+            operator,
+            registries,
+            admin,
+            admin_tls,
+            requests,
+            readiness,
+            service_sockets: services.sockets,
+            tasks: tasks.into_iter().map(AbortOnDropHandle::new).collect(),
+            started,
+        })
+    }
+
+    pub(super) fn announce_ready(&self, on_ready: Option<impl FnOnce(&Config, &Started)>) {
+        let (pid, version, workers) = (
+            std::process::id(),
+            env!("CARGO_PKG_VERSION"),
+            self.workers.count(),
+        );
+        tracing::info!(pid, version, workers, admin = %self.started.admin, "serving");
+        if let Some(on_ready) = on_ready {
+            notify(&[NotifyState::Ready]);
+            on_ready(&self.control.snapshot().config, &self.started);
+        }
+    }
+}
+
+/// Tells systemd, if it is listening.
+pub(super) fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
+}
+
+/// Begins to accept, once the fleet's drains are known and the first checks have run.
+async fn open(
+    control: &Control,
+    operator: &Operator,
+    readiness: &Readiness,
+) -> Result<tokio::task::JoinHandle<()>> {
+    if timeout(JOINING, operator.joined()).await.is_err() {
+        tracing::warn!(
+            "the fleet's store has not answered; serving by the drains on disk until it does"
+        );
+    }
+    control.open();
+    control.until(|snapshot| snapshot.booted).await?;
+    let (operator, readiness) = (operator.clone(), readiness.clone());
+    Ok(tokio::spawn(async move {
+        operator.joined().await;
+        readiness.update(|flags| flags.started = true);
+    }))
+}
+
+fn start_kernel(config: &Config, state_dir: &Path) -> Result<(Option<Kernel>, KernelStatus)> {
+    let reason = match config.kernel.mode {
+        KernelMode::Off => "the configuration sets mode = \"off\"".to_owned(),
+        mode => match Kernel::start(&config.kernel, state_dir) {
+            Ok(kernel) => {
+                let status = kernel.status();
+                return Ok((Some(kernel), status));
+            }
+            Err(error) if mode == KernelMode::Require => {
+                return Err(error.context("the kernel programs are required"));
+            }
+            Err(error) => {
+                tracing::warn!("running without the kernel programs: {error:#}");
+                format!("{error:#}")
+            }
+        },
+    };
+    Ok((None, KernelStatus::Off { reason }))
+}
+
+/// The sockets that the main thread serves.
+struct Services {
+    admin: TcpListener,
+    probes: Option<TcpListener>,
+    qos: Option<TcpListener>,
+    sockets: Sockets,
+}
+
+impl Services {
+    fn bind(config: &Config, inherited: &mut Sockets) -> Result<Self> {
+        let mut sockets = BTreeMap::<SocketAddr, _>::new();
+        let mut bind = |address: &Address, user| -> Result<TcpListener> {
+            let socket = inherited.claim(address.socket, user)?;
+            Ok(sockets
+                .entry(address.socket)
+                .insert_entry(socket)
+                .get()
+                .try_clone()?
+                .into())
+        };
+        Ok(Self {
+            admin: bind(&config.admin.listen, "the admin API")?,
+            probes: config
+                .admin
+                .probes
+                .as_ref()
+                .map(|address| bind(address, "admin.probes"))
+                .transpose()?,
+            qos: config
+                .qos
+                .as_ref()
+                .map(|qos| bind(&qos.listen, "QoS"))
+                .transpose()?,
+            sockets: Sockets(sockets),
+        })
+    }
+}
+
+/// What `/ready` and the QoS probes answer.
+#[derive(Clone, Default)]
+pub(super) struct Readiness {
+    flags: watch::Sender<Flags>,
+    ready: watch::Sender<bool>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Flags {
+    pub(super) started: bool,
+    /// By the QoS command.
+    pub(super) offline: bool,
+    pub(super) stopping: bool,
+}
+
+impl Flags {
+    pub(super) fn is_ready(self) -> bool {
+        self.started && !self.offline && !self.stopping
+    }
+}
+
+impl Readiness {
+    pub(super) fn flags(&self) -> Flags {
+        *self.flags.borrow()
+    }
+
+    pub(super) fn update(&self, change: impl FnOnce(&mut Flags)) {
+        self.flags.send_modify(change);
+        self.ready.send_replace(self.flags().is_ready());
+    }
+}

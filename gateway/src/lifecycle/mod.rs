@@ -1,0 +1,133 @@
+//! The gateway process: start, reload, upgrade and stop.
+
+mod gateway;
+mod provider_qos;
+mod qos;
+mod reload;
+mod setup;
+mod signals;
+mod state_dir;
+mod stop;
+mod upgrade;
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::{
+    gateway::Gateway,
+    signals::{Signals, Wish},
+    upgrade::Predecessor,
+};
+use crate::{admin::Request, config::Config, control::KernelStatus};
+
+/// Where the configuration comes from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    File(PathBuf),
+    Fixed(Box<Config>),
+}
+
+impl Source {
+    fn load(&self) -> Result<Config> {
+        match self {
+            Self::File(path) => Config::load(path),
+            Self::Fixed(config) => Ok(*config.clone()),
+        }
+    }
+}
+
+/// What a gateway that has begun to serve can tell its operator.
+#[derive(Clone, Debug)]
+pub struct Started {
+    pub admin: SocketAddr,
+    pub state_dir: PathBuf,
+    pub kernel: KernelStatus,
+}
+
+/// Runs the gateway on this thread, which must be the main one, until it has stopped.
+pub fn run(source: Source, on_ready: impl FnOnce(&Config, &Started)) -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    )?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let ended = runtime.block_on(async {
+        let mut signals = Signals::catch()?;
+        let mut predecessor = Predecessor::find()?;
+        match Gateway::start(source, predecessor.as_mut()).await {
+            Ok(gateway) => {
+                gateway.announce_ready(predecessor.is_none().then_some(on_ready));
+                drop(predecessor);
+                serve(gateway, &mut signals).await
+            }
+            Err(error) => {
+                if let Some(predecessor) = predecessor {
+                    predecessor.report_failure(&error).await;
+                }
+                Err(error)
+            }
+        }
+    });
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    ended
+}
+
+/// Takes one request at a time, so that no two changes of the process overlap.
+async fn serve(mut gateway: Gateway, signals: &mut Signals) -> Result<()> {
+    loop {
+        let (wish, reload, upgrade) = tokio::select! {
+            biased;
+            wish = signals.next() => (wish, None, None),
+            Some(request) = gateway.requests.recv() => match request {
+                Request::Reload(reply) => (Wish::Reload, Some(reply), None),
+                Request::Upgrade(reply) => (Wish::Upgrade, None, Some(reply)),
+            },
+        };
+        match wish {
+            Wish::Stop => return gateway.stop().await,
+            Wish::Reload => {
+                let reloaded = gateway.reload().await.inspect_err(|error| {
+                    tracing::error!("reload failed, so nothing has changed: {error:#}")
+                });
+                _ = reload.map(|reply| reply.send(reloaded));
+            }
+            Wish::Upgrade => match gateway.upgrade().await {
+                Ok(successor) => {
+                    let answer = |pid| _ = upgrade.map(|reply| reply.send(Ok(pid)));
+                    return upgrade::retire(gateway, successor, signals, answer).await;
+                }
+                Err(error) => {
+                    tracing::error!("upgrade failed, so this process serves on: {error:#}");
+                    _ = upgrade.map(|reply| reply.send(Err(error)));
+                }
+            },
+        }
+    }
+}
+
+/// Stands where `discovery::Registries` will.
+struct Registries;
+
+impl Registries {
+    fn start(_: &crate::control::Control) -> Self {
+        Self
+    }
+    fn set_online(&self, _: bool) {}
+    async fn withdraw(&self) {}
+    async fn hand_over(&self) {}
+}
+
+impl crate::fleet::Operator {
+    async fn joined(&self) {}
+    async fn leave_fleet(&self) {}
+    async fn hand_over(&self) {}
+}

@@ -1,0 +1,76 @@
+//! Applies a changed file, whole or not at all.
+
+use anyhow::{Result, bail};
+use sd_notify::NotifyState;
+use tokio::task::spawn_blocking;
+
+use super::{
+    Source,
+    gateway::{Gateway, notify},
+    setup::{self, Sockets},
+};
+use crate::config::Config;
+
+impl Gateway {
+    pub(super) async fn reload(&self) -> Result<()> {
+        notify(&[NotifyState::Reloading, NotifyState::monotonic_usec_now()?]);
+        let reloaded = self.apply_file().await;
+        notify(&[NotifyState::Ready]);
+        reloaded
+    }
+
+    async fn apply_file(&self) -> Result<()> {
+        if let Source::Fixed(_) = self.source {
+            bail!(
+                "this gateway was started without a file; join and remove backends through the API"
+            );
+        }
+        let (source, running) = (self.source.clone(), self.control.snapshot());
+        // Off this thread, since files and name lookups may be slow and verdicts must not wait.
+        let prepare = move || {
+            let config = source.load()?;
+            if let Some(key) = fixed_change(&running.config, &config) {
+                bail!("a reload cannot change {key}; run `ebbgate upgrade`, which loses no call");
+            }
+            if running.config.state_dir != config.state_dir {
+                bail!(
+                    "state_dir cannot change while the gateway runs; stop it, and move the directory"
+                );
+            }
+            Ok((
+                setup::admin_tls(&config)?,
+                setup::prepare(config, &running, &mut Sockets::of_listeners(&running))?,
+            ))
+        };
+        let (admin_tls, setup) = spawn_blocking(prepare).await??;
+        if let (Some(current), Some(new)) = (&self.admin_tls, admin_tls) {
+            current.send_replace(new);
+        }
+        self.control.reload(setup).await?;
+        // Every worker that answers has applied it.
+        self.control.census().await?;
+        tracing::info!("reloaded");
+        Ok(())
+    }
+}
+
+/// The first changed setting among those that are read only at the start.
+fn fixed_change(old: &Config, new: &Config) -> Option<&'static str> {
+    let changes = [
+        ("workers", old.workers != new.workers),
+        ("admin.listen", old.admin.listen != new.admin.listen),
+        ("admin.probes", old.admin.probes != new.admin.probes),
+        (
+            "whether admin.tls is set",
+            old.admin.tls.is_some() != new.admin.tls.is_some(),
+        ),
+        ("[kernel]", old.kernel != new.kernel),
+        ("[fleet]", old.fleet != new.fleet),
+        ("[qos]", old.qos != new.qos),
+        ("log.format", old.log.format != new.log.format),
+    ];
+    changes
+        .into_iter()
+        .find(|(_, changed)| *changed)
+        .map(|(key, _)| key)
+}
