@@ -4,6 +4,7 @@ mod bench;
 mod control;
 mod cost;
 mod drain;
+mod kernel;
 mod latency;
 mod machine;
 mod memory;
@@ -31,5 +32,6 @@ async fn measure(bench: &mut Bench) -> Result<()> {
     cost::run(bench).await?;
     latency::run(bench).await?;
     memory::run(bench).await?;
+    kernel::run(bench).await?;
     control::run(bench).await
 }

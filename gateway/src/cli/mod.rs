@@ -3,7 +3,9 @@
 mod check;
 mod client;
 mod credentials;
+mod doctor;
 mod drain;
+mod exec;
 mod log;
 mod manage;
 mod print;
@@ -35,6 +37,8 @@ enum Command {
     Leave(drain::Leave),
     Reload(manage::Reload),
     Upgrade(manage::Upgrade),
+    Exec(exec::Exec),
+    Doctor(doctor::Doctor),
 }
 
 pub fn main() -> ExitCode {
@@ -48,6 +52,8 @@ pub fn main() -> ExitCode {
         Command::Leave(command) => block_on(command.run()),
         Command::Reload(command) => block_on(command.run()),
         Command::Upgrade(command) => block_on(command.run()),
+        Command::Exec(command) => block_on(command.run()),
+        Command::Doctor(command) => command.run(),
     };
     ended.unwrap_or_else(|error| {
         print::note(format_args!(

@@ -7,7 +7,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -137,7 +137,10 @@ impl Drop for Home {
 
 /// Moves this process into `cgroup`. The sockets that it already has stay where they were made.
 pub fn join(cgroup: &Path) -> io::Result<()> {
-    fs::write(cgroup.join("cgroup.procs"), "0")
+    File::options()
+        .write(true)
+        .open(cgroup.join("cgroup.procs"))?
+        .write_all(b"0")
 }
 
 /// The id by which the kernel knows a cgroup. A cgroup made anew under the same name has another.
