@@ -1,8 +1,10 @@
 //! The command line.
 
+mod bench;
 mod check;
 mod client;
 mod credentials;
+mod demo;
 mod doctor;
 mod drain;
 mod exec;
@@ -28,6 +30,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Demo(demo::Demo),
     Run(run::Run),
     Check(check::Check),
     Status(status::Show),
@@ -37,12 +40,16 @@ enum Command {
     Leave(drain::Leave),
     Reload(manage::Reload),
     Upgrade(manage::Upgrade),
+    #[command(subcommand)]
+    Bench(bench::Bench),
     Exec(exec::Exec),
     Doctor(doctor::Doctor),
 }
 
 pub fn main() -> ExitCode {
     let ended = match Cli::parse().command {
+        Command::Demo(command) => block_on(command.run()),
+        Command::Bench(command) => block_on(command.run()),
         Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Status(command) => block_on(command.run()),

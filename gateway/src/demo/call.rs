@@ -29,6 +29,16 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Its name on a command line.
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Http1 => "http1",
+            Self::Http2 => "http2",
+            Self::Grpc => "grpc",
+            Self::Tcp | Self::Dubbo => self.listener(),
+        }
+    }
+
     /// The `protocol` of a listener that accepts it.
     pub fn listener(self) -> &'static str {
         match self {

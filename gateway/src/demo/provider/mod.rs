@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
-use clap::ValueEnum;
 use rustix::process::{Pid, Signal, kill_process};
 use rustls::ServerConfig;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -114,12 +113,7 @@ impl Provider {
     async fn spawn_process(&self, ebbgate: &Path) -> io::Result<Life> {
         let mut child = Command::new(ebbgate)
             .args(["demo", "provider", "--witness", "--protocol"])
-            .args(
-                self.protocol
-                    .to_possible_value()
-                    .iter()
-                    .map(|v| v.get_name()),
-            )
+            .arg(self.protocol.flag())
             .args(["--listen", &self.address.to_string()])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
