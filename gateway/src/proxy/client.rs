@@ -26,6 +26,8 @@ pub(super) struct Client {
     pub(super) listener: Rc<Listener>,
     pub(super) origin: Origin,
     pub(super) link: Link,
+    /// An older process handed it over, so it may have had work before.
+    pub(super) moved: bool,
     _seat: Seat,
 }
 
@@ -99,6 +101,7 @@ impl Client {
             listener: listener.clone(),
             origin,
             link: listener.gate.link(),
+            moved: false,
             _seat: seat,
         }
     }
@@ -189,7 +192,8 @@ pub(super) fn adopt(
     seat: Seat,
     tables: &Tables,
 ) -> io::Result<()> {
-    let client = Client::new(listener, parcel.origin, seat);
+    let mut client = Client::new(listener, parcel.origin, seat);
+    client.moved = true;
     let streams = parcel
         .sockets
         .into_iter()

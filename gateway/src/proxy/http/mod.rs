@@ -1,40 +1,25 @@
-//! The HTTP proxy.
+//! The HTTP proxy: HTTP/1.1 and HTTP/2 on both sides, in any pairing.
+//!
+//! `front` serves a client's link and `back` holds the links to backends. Between them, a `Call`
+//! takes one request through its attempts, and is the only owner of a lease. A call runs in the
+//! task of its client's link, so it costs no task and no channel of its own.
 
-use std::{io, rc::Rc};
+mod back;
+mod body;
+mod call;
+mod caller;
+mod check;
+mod failure;
+mod front;
+mod grpc;
+mod head;
+mod routes;
+mod upload;
+mod wire;
 
-use bytes::Bytes;
-
-use super::{client::Client, pool::Pool, stream::Stream};
-use crate::{config::Route, control::ProbeTarget};
-
-pub(super) struct Routes;
-
-impl Routes {
-    pub(super) fn new(_routes: &[(&Route, Rc<Pool>)]) -> Self {
-        Self
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Links {}
-
-pub(super) async fn serve(_client: Client, stream: Stream, _unread: Bytes) {
-    stream.reset();
-}
-
-pub(super) async fn check_path(
-    _target: &ProbeTarget,
-    _port: Option<u16>,
-    _host: Option<&str>,
-    _path: &str,
-) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-pub(super) async fn check_grpc(
-    _target: &ProbeTarget,
-    _port: Option<u16>,
-    _service: &str,
-) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
+pub(super) use self::{
+    back::Links,
+    check::{check_grpc, check_path},
+    front::serve,
+    routes::Routes,
+};

@@ -16,6 +16,7 @@ use tokio::{
     net::TcpStream,
 };
 
+use super::websocket::{Frames, Toward};
 use crate::proxy::{
     stream::{SCRATCH, Stream},
     worker::Worker,
@@ -35,6 +36,8 @@ thread_local! {
 pub(super) struct Flow {
     unwritten: Bytes,
     stage: Stage,
+    /// On a WebSocket.
+    pub(super) frames: Option<Box<Frames>>,
     #[serde(skip)]
     piped: Option<Pipe>,
     #[serde(skip)]
@@ -61,12 +64,17 @@ impl Flow {
         }
     }
 
+    pub(super) fn follow_frames(&mut self) {
+        self.frames.insert(Box::default()).pass(&self.unwritten);
+    }
+
     /// Ready once the sender's end has been passed on.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
         from: &mut Stream,
         to: &mut Stream,
+        toward: Toward,
         worker: &Worker,
     ) -> Poll<io::Result<()>> {
         loop {
@@ -89,9 +97,21 @@ impl Flow {
                 }
                 Stage::Ended => return Poll::Ready(Ok(())),
             }
+            if let Some(close) = self
+                .frames
+                .as_mut()
+                .and_then(|frames| frames.take_close(toward))
+            {
+                self.unwritten = close;
+                // The backend is then read to its end, which is passed on to the client.
+                if toward == Toward::Backend {
+                    self.stage = Stage::Ending;
+                }
+                continue;
+            }
             ready!(Pin::new(&mut *to).poll_flush(cx))?;
             let read = match (&*from, &*to) {
-                (Stream::Plain(socket), Stream::Plain(_)) if self.bulk => {
+                (Stream::Plain(socket), Stream::Plain(_)) if self.bulk && self.frames.is_none() => {
                     ready!(self.poll_fill_pipe(cx, socket, worker))?
                 }
                 _ => Some(ready!(self.poll_copy(cx, from, to))?),
@@ -129,6 +149,9 @@ impl Flow {
             let mut buffer = ReadBuf::new(scratch);
             ready!(Pin::new(from).poll_read(cx, &mut buffer))?;
             let mut rest = buffer.filled();
+            if let Some(frames) = &mut self.frames {
+                rest = &rest[..frames.pass(rest)];
+            }
             if !rest.is_empty()
                 && let Poll::Ready(written) = Pin::new(to).poll_write(cx, rest)?
             {

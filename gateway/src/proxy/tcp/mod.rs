@@ -1,6 +1,7 @@
 //! The TCP proxy: opaque bytes, with each half closing on its own.
 
 mod flow;
+mod websocket;
 
 use std::{
     future::poll_fn,
@@ -15,7 +16,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 
-use self::flow::Flow;
+use self::{
+    flow::Flow,
+    websocket::{Parting, Toward},
+};
 use super::{
     Cargo,
     alarm::Alarm,
@@ -55,6 +59,29 @@ pub(super) async fn serve(client: Client, stream: Stream, unread: Bytes) {
     }
 }
 
+/// The backend's side of an HTTP link that has switched protocols.
+pub(super) struct Tunnel {
+    pub(super) backend: Stream,
+    pub(super) unread: Bytes,
+    /// `None` if it leads to a newer process, which holds the lease.
+    pub(super) lease: Option<(Lease, SocketAddr)>,
+    pub(super) pool: Rc<Pool>,
+    pub(super) is_websocket: bool,
+}
+
+pub(super) fn tunnel(client: Client, stream: Stream, unread: Bytes, tunnel: Tunnel) {
+    let mut relay = Relay::new(stream, tunnel.backend, unread);
+    relay.downward = Flow::starting_with(tunnel.unread);
+    let Some((lease, address)) = tunnel.lease else {
+        return drop(spawn_local(async move { relay.run(client.worker()).await }));
+    };
+    if tunnel.is_websocket {
+        relay.upward.follow_frames();
+        relay.downward.follow_frames();
+    }
+    spawn_local(Link::new(client, relay, lease, address, Some(tunnel.pool)).run());
+}
+
 /// Continues a link that an older process began.
 pub(super) fn adopt(
     client: Client,
@@ -67,7 +94,11 @@ pub(super) fn adopt(
         .backends
         .get(&moved.backend)
         .ok_or_else(|| io::Error::other("its backend is unknown"))?;
-    let lease = gate.adopt(work_of(&client));
+    let mut work = work_of(&client);
+    if moved.upward.frames.is_some() {
+        work.kind = "WebSocket";
+    }
+    let lease = gate.adopt(work);
     let relay = Relay {
         client: stream,
         backend,
@@ -87,10 +118,7 @@ pub(super) fn adopt(
 
 /// Joins two streams until both halves have ended, passing on a reset.
 pub(super) async fn pump(one: Stream, other: Stream, worker: Rc<Worker>, _seat: Seat) {
-    let mut relay = Relay::new(one, other, Bytes::new());
-    if poll_fn(|cx| relay.poll(cx, &worker)).await.is_err() {
-        relay.reset();
-    }
+    Relay::new(one, other, Bytes::new()).run(&worker).await;
 }
 
 /// A link's state between two processes.
@@ -156,14 +184,28 @@ impl Relay {
         }
     }
 
+    async fn run(mut self, worker: &Worker) {
+        if poll_fn(|cx| self.poll(cx, worker)).await.is_err() {
+            self.reset();
+        }
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>, worker: &Worker) -> Poll<io::Result<()>> {
         // Downward first: a reply that came just before a reset should still reach the client.
-        let downward = self
-            .downward
-            .poll(cx, &mut self.backend, &mut self.client, worker)?;
-        let upward = self
-            .upward
-            .poll(cx, &mut self.client, &mut self.backend, worker)?;
+        let downward = self.downward.poll(
+            cx,
+            &mut self.backend,
+            &mut self.client,
+            Toward::Client,
+            worker,
+        )?;
+        let upward = self.upward.poll(
+            cx,
+            &mut self.client,
+            &mut self.backend,
+            Toward::Backend,
+            worker,
+        )?;
         if downward.is_ready() && upward.is_ready() {
             Poll::Ready(Ok(()))
         } else {
@@ -190,11 +232,15 @@ struct Link {
     last_byte: Instant,
     client_spoke_last: bool,
     idle_timeout: Option<Duration>,
+    /// Its place, from 0 to 1, in the order in which a drain closes WebSockets.
+    turn: f32,
     alarm: Alarm,
 }
 
 enum End {
     Finished,
+    /// A WebSocket whose ends have both had a close frame.
+    Parted,
     Idle,
     Cut,
     Broken,
@@ -221,6 +267,7 @@ impl Link {
             began: now,
             last_byte: now,
             client_spoke_last: false,
+            turn: fastrand::f32(),
             alarm: Alarm::default(),
         }
     }
@@ -251,6 +298,11 @@ impl Link {
                 relay.backend.close_now();
                 lease.close_idle();
             }
+            End::Parted => {
+                relay.client.close();
+                relay.backend.close_now();
+                client.link.count_as_work();
+            }
             End::Cut | End::Broken => {
                 relay.reset();
                 client.link.count_as_work();
@@ -264,6 +316,8 @@ impl Link {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
         match self.relay.poll(cx, self.client.worker()) {
+            // Once the backend has had its close frame, a reset in reply takes nothing from anyone.
+            Poll::Ready(_) if self.has_parted() => return Poll::Ready(End::Parted),
             Poll::Ready(Ok(())) => return Poll::Ready(End::Finished),
             Poll::Ready(Err(_)) => return Poll::Ready(End::Broken),
             Poll::Pending => {}
@@ -278,6 +332,9 @@ impl Link {
         let closures = [self.lease.watch(cx), self.client.watch(cx)];
         if self.client.worker().is_superseded() {
             return Poll::Ready(End::Superseded);
+        }
+        if let Some(end) = self.poll_parting(cx, &closures) {
+            return end;
         }
         let at_rest = !self.client_spoke_last
             && self.relay.upward.is_empty()
@@ -299,6 +356,72 @@ impl Link {
             return Poll::Ready(if idle { End::Idle } else { End::Cut });
         }
         Poll::Pending
+    }
+
+    fn has_parted(&mut self) -> bool {
+        [&mut self.relay.upward, &mut self.relay.downward]
+            .into_iter()
+            .all(|flow| {
+                flow.is_empty()
+                    && flow
+                        .frames
+                        .as_mut()
+                        .is_some_and(|frames| frames.parted_at().is_some())
+            })
+    }
+
+    /// Closes a WebSocket that a drain is waiting for. `None` for any other link.
+    ///
+    /// The client is told first. What it sent before it heard still reaches the backend, whose close
+    /// frame goes in place of the client's answer, or after `quiet` if there is none.
+    fn poll_parting(
+        &mut self,
+        cx: &mut Context<'_>,
+        closures: &[Option<Closure>],
+    ) -> Option<Poll<End>> {
+        let has_parted = self.has_parted();
+        let (upward, downward) = self
+            .relay
+            .upward
+            .frames
+            .as_mut()
+            .zip(self.relay.downward.frames.as_mut())?;
+        let drain = self.client.worker().config().drain;
+        let turn = |closure: &Closure| {
+            closure.since
+                + closure
+                    .timeout
+                    .unwrap_or(drain.timeout)
+                    .mul_f32(self.turn / 2.0)
+        };
+        let (due, next) = match (downward.parted_at(), upward.parted_at()) {
+            (None, _) if downward.is_parting() => (None, None),
+            (None, _) => (
+                Some(closures.iter().flatten().map(turn).min()?),
+                Some((Parting::AtBoundary, Parting::AtClose)),
+            ),
+            (Some(told), None) => (
+                Some(told + drain.quiet),
+                Some((Parting::AtBoundary, Parting::AtBoundary)),
+            ),
+            (Some(_), Some(told)) => (Some(told + drain.quiet), None),
+        };
+        let is_cut = closures.iter().flatten().any(|closure| closure.cut);
+        if is_cut || due.is_some_and(|due| self.alarm.poll(cx, due).is_ready()) {
+            let code = self
+                .client
+                .listener
+                .plan()
+                .setup
+                .config
+                .websocket_close_code;
+            if next.is_some_and(|(down, up)| downward.part(down, code) | upward.part(up, code)) {
+                cx.waker().wake_by_ref();
+            } else if has_parted || is_cut {
+                return Some(Poll::Ready(if has_parted { End::Parted } else { End::Cut }));
+            }
+        }
+        Some(Poll::Pending)
     }
 
     /// How long a link must be silent for this drain to close it.
@@ -348,7 +471,7 @@ impl Link {
 impl End {
     fn as_str(&self) -> &'static str {
         match self {
-            Self::Finished => "closed",
+            Self::Finished | Self::Parted => "closed",
             Self::Idle => "idle",
             Self::Cut => "cut",
             Self::Broken => "reset",
