@@ -169,7 +169,14 @@ pub(super) async fn join(
     let selector = Selector::parse(&addr, &host.control.snapshot()).await?;
     let address = selector.address()?;
     let JoinParams { wait, timeout, .. } = params;
-    let weight = params.weight.unwrap_or(Backend::default_weight());
+    let snapshot = host.control.snapshot();
+    let current = || Some(snapshot.pools.get(&pool)?.member(address)?.weight);
+    let configured = || {
+        let mut backends = snapshot.config.pools.get(&pool)?.backends.iter();
+        Some(backends.find(|it| it.address.socket == address)?.weight)
+    };
+    let weight = params.weight.or_else(current).or_else(configured);
+    let weight = weight.unwrap_or(Backend::default_weight());
     host.operator.join(pool.clone(), address, weight).await?;
     tracing::info!(subject = %Subject::Backend(address), %pool, weight, by, "joined");
     await_return(host, &[address], ResumeParams { wait, timeout }).await?;

@@ -70,7 +70,7 @@ impl ResumeParams {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct JoinParams {
-    /// Its share of the pool's work. The default is 1
+    /// Its share of the pool's work. The default is the one it has there, or else 1
     #[arg(long)]
     pub weight: Option<u32>,
     /// Wait until the backend has come this far

@@ -86,7 +86,7 @@ impl Options {
             }
             return Ok(ExitCode::SUCCESS);
         }
-        let verdict = with_progress(&gateways, subject, &call).await?;
+        let verdict = with_progress(&gateways, subject, &call, ProgressBar::new_spinner()).await?;
         match self.json {
             true => print::json(&verdict),
             false => print::line(report(subject, &verdict)),
@@ -168,8 +168,8 @@ pub(super) async fn with_progress(
     gateways: &Gateways,
     subject: &Subject,
     call: &Call,
+    spinner: ProgressBar,
 ) -> Result<Verdict> {
-    let spinner = ProgressBar::new_spinner();
     let show = async {
         while !spinner.is_hidden() {
             sleep(REFRESH).await;

@@ -1,0 +1,20 @@
+//! Signals as a stream.
+
+use std::io;
+
+use futures_util::{Stream, stream};
+use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// From now on these signals arrive in the stream, and no longer end the process.
+pub(super) fn catch(
+    signals: impl IntoIterator<Item = Signal>,
+) -> io::Result<impl Stream<Item = Signal> + Unpin> {
+    let streams = signals.into_iter().map(|it| {
+        let mut caught = signal(SignalKind::from_raw(it.as_raw()))?;
+        Ok(stream::poll_fn(move |cx| {
+            caught.poll_recv(cx).map(|_| Some(it))
+        }))
+    });
+    Ok(stream::select_all(streams.collect::<io::Result<Vec<_>>>()?))
+}

@@ -1,0 +1,193 @@
+//! A provider's place in a pool, at every gateway.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use anyhow::{Result, ensure};
+use futures_util::future::join_all;
+use http::{Method, StatusCode};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::{
+    admin::{BackendStatus, DrainParams, JoinParams, Period, PoolStatus},
+    cli::client::{Call, Gateway, Refusal, Target},
+    config::Address,
+    drain::{Outcome, Until, Verdict},
+};
+
+/// How often gateways are asked while one of them has yet to put the provider in service.
+const EAGER: Duration = Duration::from_millis(250);
+/// And afterwards, to find those that are new or have lost their state.
+const RELAXED: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(super) struct Seat {
+    /// The pool to join
+    #[arg(long)]
+    pool: String,
+    /// Where gateways reach the provider, as host:port
+    #[arg(long, value_name = "ADDR")]
+    pub(super) address: Address,
+    /// Its share of the pool's work [default: what the pool gives it, or 1]
+    #[arg(long)]
+    weight: Option<u32>,
+    /// When a drain ends the work that is left [default: the gateway's drain.timeout]
+    #[arg(long, short, value_name = "DURATION")]
+    timeout: Option<Period>,
+    #[command(flatten)]
+    target: Target,
+}
+
+/// How the provider stands with one gateway.
+#[derive(Default)]
+struct Standing {
+    has_joined: bool,
+    /// An operator took it out, so it stays out.
+    is_dismissed: bool,
+    /// It is healthy, or is held closed.
+    is_settled: bool,
+    /// Logged once, not at every try.
+    trouble: Option<String>,
+}
+
+impl Seat {
+    /// Finds a wrong token or pool before the provider starts. A gateway that is away is no error.
+    pub(super) async fn check(&self) -> Result<()> {
+        let Ok(gateways) = self.target.gateways().await else {
+            return Ok(());
+        };
+        for (gateway, pools) in gateways.each::<Vec<PoolStatus>>(&Call::get(["pools"])).await {
+            match pools {
+                Ok(pools) => ensure!(
+                    pools.iter().any(|pool| *pool.name == self.pool),
+                    "the gateway at {} has no pool {}; `ebbgate status` lists its pools",
+                    gateway.address,
+                    self.pool
+                ),
+                Err(error) if is_refusal(&error, StatusCode::UNAUTHORIZED) => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Joins every gateway, and keeps it so. Calls `on_settled` once, when the first has checked it.
+    pub(super) async fn keep(&self, on_settled: impl FnOnce()) -> ! {
+        let mut on_settled = Some(on_settled);
+        let mut standings = BTreeMap::<SocketAddr, Standing>::new();
+        let mut trouble = None;
+        loop {
+            let gateways = self.target.gateways().await;
+            complain(&mut trouble, gateways.as_ref().err());
+            if let Ok(gateways) = gateways {
+                let visits = gateways.all().iter().map(|gateway| {
+                    let mut standing = standings.remove(&gateway.address).unwrap_or_default();
+                    async move {
+                        let visited = self.visit(gateway, &mut standing).await;
+                        complain(&mut standing.trouble, visited.err().as_ref());
+                        (gateway.address, standing)
+                    }
+                });
+                standings = join_all(visits).await.into_iter().collect();
+            }
+            let settled = standings.values().filter(|it| it.is_settled).count();
+            if let Some(on_settled) = on_settled.take_if(|_| settled > 0) {
+                on_settled();
+            }
+            let is_done = settled >= standings.len().max(1);
+            sleep(if is_done { RELAXED } else { EAGER }).await;
+        }
+    }
+
+    /// Drains the provider at every gateway and leaves. Nothing stops it, since the stop is coming.
+    pub(super) async fn give_up(&self) {
+        let gateways = match self.target.gateways().await {
+            Ok(gateways) => gateways,
+            Err(error) => return warn!("cannot drain: {error:#}"),
+        };
+        let leave = async |gateway: &Gateway| match self.leave(gateway).await {
+            Ok(None) => {}
+            Ok(Some(verdict)) => {
+                let Verdict { outcome, tally, elapsed_ms, .. } = verdict;
+                let (gateway, finished, cut) = (gateway.address, tally.finished, tally.cut);
+                match outcome {
+                    Outcome::Clean => info!(%gateway, verdict = %outcome, elapsed_ms, finished, "drained"),
+                    _ => warn!(%gateway, verdict = %outcome, elapsed_ms, finished, cut, "drained"),
+                }
+            }
+            Err(error) => warn!("cannot drain: {error:#}"),
+        };
+        join_all(gateways.all().iter().map(leave)).await;
+    }
+
+    /// Never resumes: an operator's drain outlasts the provider's restarts.
+    async fn visit(&self, gateway: &Gateway, standing: &mut Standing) -> Result<()> {
+        let backend = match self.look_up(gateway).await? {
+            Some(known) if standing.has_joined => known,
+            _ if standing.is_dismissed => return Ok(()),
+            _ => {
+                let params = JoinParams {
+                    weight: self.weight,
+                    ..JoinParams::default()
+                };
+                let call = self.membership(Method::PUT).with(params);
+                let joined = gateway.send::<BackendStatus>(&call).await?;
+                info!(gateway = %gateway.address, pool = self.pool, state = %joined.state, "joined");
+                standing.has_joined = true;
+                joined
+            }
+        };
+        standing.is_dismissed = !self.is_member(&backend);
+        standing.is_settled = backend.healthy || !backend.reasons.is_empty();
+        Ok(())
+    }
+
+    async fn leave(&self, gateway: &Gateway) -> Result<Option<Verdict>> {
+        let Some(backend) = self.look_up(gateway).await? else {
+            return Ok(None);
+        };
+        let mut params = DrainParams {
+            timeout: self.timeout,
+            force: true,
+            ..DrainParams::default()
+        };
+        let call = match backend.pools.len() {
+            1 if self.is_member(&backend) => self.membership(Method::DELETE),
+            // Leaving one pool would not drain it, so the drain must end some other way.
+            pools => {
+                params.until = Some(if pools == 0 { Until::Gone } else { Until::Restart });
+                Call::post(["backends", &self.address.to_string(), "drain"])
+            }
+        };
+        gateway.send(&call.with(params)).await.map(Some)
+    }
+
+    async fn look_up(&self, gateway: &Gateway) -> Result<Option<BackendStatus>> {
+        let call = Call::get(["backends", &self.address.to_string()]);
+        match gateway.send(&call).await {
+            Err(error) if is_refusal(&error, StatusCode::NOT_FOUND) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    fn is_member(&self, backend: &BackendStatus) -> bool {
+        backend.pools.iter().any(|pool| **pool == self.pool)
+    }
+
+    fn membership(&self, method: Method) -> Call {
+        let address = self.address.to_string();
+        Call::new(method, ["pools", &self.pool, "backends", &address])
+    }
+}
+
+fn is_refusal(error: &anyhow::Error, status: StatusCode) -> bool {
+    (error.downcast_ref::<Refusal>()).is_some_and(|refusal| refusal.status == status)
+}
+
+fn complain(last: &mut Option<String>, error: Option<&anyhow::Error>) {
+    let trouble = error.map(|error| format!("{error:#}"));
+    if let Some(cause) = trouble.as_ref().filter(|_| trouble != *last) {
+        warn!("will keep trying: {cause}");
+    }
+    *last = trouble;
+}
