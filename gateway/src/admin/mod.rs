@@ -4,6 +4,7 @@ mod commands;
 mod error;
 mod guard;
 mod metrics;
+mod page;
 mod params;
 mod queries;
 mod routes;

@@ -13,7 +13,7 @@ use utoipa::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Accepted, Context, ErrorBody, commands, error::Error, guard, queries, succession};
+use super::{Accepted, Context, ErrorBody, commands, error::Error, guard, page, queries, succession};
 use crate::drain::Verdict;
 
 #[derive(OpenApi)]
@@ -55,7 +55,7 @@ pub(super) fn api(context: &Arc<Context>) -> Router {
         .route("/v1/{*rest}", axum::routing::any(no_such_path))
         .method_not_allowed_fallback(no_such_method)
         .layer(from_fn_with_state(context.clone(), guard::admit));
-    finish(guarded.merge(open()), context)
+    finish(guarded.merge(open()).merge(page::routes()), context)
 }
 
 pub(super) fn probes(context: &Arc<Context>) -> Router {
