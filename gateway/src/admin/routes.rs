@@ -13,7 +13,9 @@ use utoipa::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Accepted, Context, ErrorBody, commands, error::Error, guard, page, queries, succession};
+use super::{
+    Accepted, Context, ErrorBody, commands, error::Error, guard, page, queries, succession,
+};
 use crate::drain::Verdict;
 
 #[derive(OpenApi)]

@@ -5,14 +5,18 @@ mod check;
 mod client;
 mod credentials;
 mod demo;
+mod describe;
 mod doctor;
 mod drain;
 mod exec;
 mod log;
 mod manage;
 mod print;
+mod roll;
 mod run;
+mod signals;
 mod status;
+mod wrap;
 
 use std::process::ExitCode;
 
@@ -40,6 +44,10 @@ enum Command {
     Leave(drain::Leave),
     Reload(manage::Reload),
     Upgrade(manage::Upgrade),
+    Wrap(wrap::Wrap),
+    Roll(roll::Roll),
+    #[command(flatten)]
+    Describe(describe::Describe),
     #[command(subcommand)]
     Bench(bench::Bench),
     Exec(exec::Exec),
@@ -59,6 +67,9 @@ pub fn main() -> ExitCode {
         Command::Leave(command) => block_on(command.run()),
         Command::Reload(command) => block_on(command.run()),
         Command::Upgrade(command) => block_on(command.run()),
+        Command::Wrap(command) => block_on(command.run()),
+        Command::Roll(command) => block_on(command.run()),
+        Command::Describe(command) => command.run(),
         Command::Exec(command) => block_on(command.run()),
         Command::Doctor(command) => command.run(),
     };

@@ -142,7 +142,9 @@ impl Rollout {
                         print::note(format_args!("{label} {}: {error}", step.address));
                     }
                 }
-                print::note(format_args!("stopped, with {rolled} rolled and {untouched} untouched"));
+                print::note(format_args!(
+                    "stopped, with {rolled} rolled and {untouched} untouched"
+                ));
                 let unfit = failed.drain.as_ref().filter(|it| !self.accepts(it));
                 return Ok(unfit.map_or(ExitCode::FAILURE, |it| exit_code(it.outcome)));
             }
@@ -157,7 +159,11 @@ impl Rollout {
     async fn members(&self) -> Result<BTreeMap<SocketAddr, Condition>> {
         let name = &self.roll.pool;
         let mut members = BTreeMap::<_, Condition>::new();
-        for pools in (self.gateways.every::<Vec<PoolStatus>>(&Call::get(["pools"]))).await? {
+        for pools in (self
+            .gateways
+            .every::<Vec<PoolStatus>>(&Call::get(["pools"])))
+        .await?
+        {
             let pool = pools.into_iter().find(|pool| *pool.name == **name);
             let pool = pool.with_context(|| {
                 format!("there is no pool {name}; `ebbgate status` lists the pools")
@@ -185,10 +191,12 @@ impl Rollout {
             }
             return steps;
         }
-        let restarts = steps.iter_mut().map(async |step| match self.restart(step.address).await {
-            Ok(()) => step.rolled = true,
-            Err(error) => step.error = Some(format!("{error:#}")),
-        });
+        let restarts = steps
+            .iter_mut()
+            .map(async |step| match self.restart(step.address).await {
+                Ok(()) => step.rolled = true,
+                Err(error) => step.error = Some(format!("{error:#}")),
+            });
         join_all(restarts).await;
         steps
     }

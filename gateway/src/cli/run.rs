@@ -58,15 +58,13 @@ struct Flags {
 
 impl Run {
     pub(super) fn run(self) -> Result<ExitCode> {
-        let config = match &self.config {
-            Some(path) => Config::load(path)?,
-            None => self.flags.into_config()?,
-        };
-        let format = self.log_format.unwrap_or(config.log.format);
+        // A bad file is left for `lifecycle` to find, which also tells whoever asked for an upgrade.
+        let configured = || Some(Config::load(self.config.as_ref()?).ok()?.log.format);
+        let format = self.log_format.or_else(configured).unwrap_or_default();
         let _flushed_on_exit = log::start(format);
         let source = match self.config {
             Some(path) => Source::File(path),
-            None => Source::Fixed(config.into()),
+            None => Source::Fixed(self.flags.into_config()?.into()),
         };
         lifecycle::run(source, |config, started| {
             credentials::advertise(started.admin, &started.state_dir);

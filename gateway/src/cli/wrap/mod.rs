@@ -122,14 +122,22 @@ impl Wrap {
         command.args(["-c", script]).stdin(Stdio::null());
         let group = reaper.spawn(command.stdout(output()).stderr(output()))?;
         let ended = timeout(self.command_timeout.0, group.exit()).await;
-        ended.ok().with_context(|| format!("killed after {}", self.command_timeout))
+        ended
+            .ok()
+            .with_context(|| format!("killed after {}", self.command_timeout))
     }
 
     /// The whole group, since the provider may be the child of a script.
     async fn stop(&self, provider: &Group) -> u8 {
         provider.signal_all(Signal::TERM);
-        if timeout(self.kill_after.0, provider.emptied()).await.is_err() {
-            warn!("the provider is still running after {}; killing it", self.kill_after);
+        if timeout(self.kill_after.0, provider.emptied())
+            .await
+            .is_err()
+        {
+            warn!(
+                "the provider is still running after {}; killing it",
+                self.kill_after
+            );
             provider.signal_all(Signal::KILL);
             _ = timeout(self.kill_after.0, provider.emptied()).await;
         }

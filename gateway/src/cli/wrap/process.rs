@@ -105,6 +105,7 @@ impl Drop for Group {
         if self.code().is_none() {
             self.signal_all(Signal::KILL);
         }
-        self.exits.send_modify(|exits| _ = exits.remove(&self.leader));
+        self.exits
+            .send_modify(|exits| _ = exits.remove(&self.leader));
     }
 }

@@ -56,7 +56,10 @@ impl Seat {
         let Ok(gateways) = self.target.gateways().await else {
             return Ok(());
         };
-        for (gateway, pools) in gateways.each::<Vec<PoolStatus>>(&Call::get(["pools"])).await {
+        for (gateway, pools) in gateways
+            .each::<Vec<PoolStatus>>(&Call::get(["pools"]))
+            .await
+        {
             match pools {
                 Ok(pools) => ensure!(
                     pools.iter().any(|pool| *pool.name == self.pool),
@@ -108,10 +111,17 @@ impl Seat {
         let leave = async |gateway: &Gateway| match self.leave(gateway).await {
             Ok(None) => {}
             Ok(Some(verdict)) => {
-                let Verdict { outcome, tally, elapsed_ms, .. } = verdict;
+                let Verdict {
+                    outcome,
+                    tally,
+                    elapsed_ms,
+                    ..
+                } = verdict;
                 let (gateway, finished, cut) = (gateway.address, tally.finished, tally.cut);
                 match outcome {
-                    Outcome::Clean => info!(%gateway, verdict = %outcome, elapsed_ms, finished, "drained"),
+                    Outcome::Clean => {
+                        info!(%gateway, verdict = %outcome, elapsed_ms, finished, "drained")
+                    }
                     _ => warn!(%gateway, verdict = %outcome, elapsed_ms, finished, cut, "drained"),
                 }
             }
@@ -155,7 +165,11 @@ impl Seat {
             1 if self.is_member(&backend) => self.membership(Method::DELETE),
             // Leaving one pool would not drain it, so the drain must end some other way.
             pools => {
-                params.until = Some(if pools == 0 { Until::Gone } else { Until::Restart });
+                params.until = Some(if pools == 0 {
+                    Until::Gone
+                } else {
+                    Until::Restart
+                });
                 Call::post(["backends", &self.address.to_string(), "drain"])
             }
         };
