@@ -31,6 +31,14 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
     },
+    /// Run every protocol under load while drains, kills, reloads and upgrades arrive at random
+    Soak {
+        #[arg(long, default_value_t = 900)]
+        seconds: u64,
+        /// Decides what happens, and in what order
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
     /// Build in release mode and run the benchmark
     #[command(disable_help_flag = true)]
     Bench {
@@ -52,6 +60,7 @@ fn main() -> Result<()> {
         Task::BuildEbpf { check } => ebpf::build(sh, check),
         Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
         Task::Test { args } => test(sh, &args),
+        Task::Soak { seconds, seed } => soak(sh, seconds, seed),
         Task::Bench { args } => bench(sh, &args),
     }
 }
@@ -64,6 +73,18 @@ fn test(sh: &Shell, args: &[String]) -> Result<()> {
     let target = target_directory(sh);
     cmd!(sh, "{target}/debug/build-fixtures").run()?;
     Ok(cmd!(sh, "cargo test --workspace --no-fail-fast {args...}").run()?)
+}
+
+fn soak(sh: &Shell, seconds: u64, seed: u64) -> Result<()> {
+    setup::install(sh, &[("bpftool", "bpftool")])?;
+    cmd!(sh, "cargo build --locked --workspace --all-targets").run()?;
+    let test = cmd!(
+        sh,
+        "cargo test --workspace --test e2e soak:: -- --nocapture"
+    )
+    .env("EBBGATE_SOAK_SECONDS", seconds.to_string())
+    .env("EBBGATE_SOAK_SEED", seed.to_string());
+    Ok(test.run()?)
 }
 
 fn bench(sh: &Shell, args: &[String]) -> Result<()> {
