@@ -1,8 +1,18 @@
 //! End-to-end tests of the real binary.
 
+mod backend_drain;
+mod demo;
+mod dubbo_faults;
+mod dubbo_proxy;
+mod intent;
 mod kernel;
+mod notices;
+mod overload;
+mod pools;
 mod qos;
 mod reload;
 mod samples;
+mod soak;
 mod stop;
+mod tcp_proxy;
 mod upgrade;

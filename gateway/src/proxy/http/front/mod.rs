@@ -41,7 +41,9 @@ pub(in crate::proxy) async fn serve(client: Client, stream: Stream, unread: Byte
                 return Box::pin(http2::serve(link.caller, link.stream, link.unread)).await;
             }
             Stir::Superseded => {
-                return drop(Box::pin(link.caller.client.move_idle(link.stream, link.unread)).await);
+                return drop(
+                    Box::pin(link.caller.client.move_idle(link.stream, link.unread)).await,
+                );
             }
             Stir::Gone => return,
             Stir::Expired => return link.stream.close(),
