@@ -15,12 +15,14 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     num::NonZeroUsize,
     path::{Path, PathBuf},
+    sync::LazyLock,
     time::Duration,
 };
 
 use anyhow::Context;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 pub use self::{
     error::Error,
@@ -202,6 +204,23 @@ pub struct Limits {
     pub queued: usize,
 }
 
+/// The bytes of memory that this process may use: its cgroup's limit, or else the machine's.
+static MEMORY: LazyLock<Option<u64>> = LazyLock::new(|| {
+    let (mut system, pid) = (System::new().ok()?, Pid::from_u32(std::process::id()));
+    system.refresh_memory();
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing(),
+    );
+    Some(
+        system
+            .process(pid)
+            .and_then(Process::cgroup_limits)
+            .map_or(system.total_memory(), |limits| limits.total_memory),
+    )
+});
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
@@ -211,7 +230,8 @@ impl Default for Limits {
             header: ByteSize::kib(64),
             replay: ByteSize::kib(64),
             buffered_per_link: ByteSize::mib(64),
-            buffered: ByteSize::mib(512),
+            // The rest is for links, the allocator's slack and the kernel's socket buffers.
+            buffered: ByteSize::b(MEMORY.unwrap_or(u64::MAX) / 4).min(ByteSize::gib(2)),
             queued: 10_000,
         }
     }

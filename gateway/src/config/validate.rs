@@ -56,9 +56,11 @@ impl Config {
             "buffered_per_link must be more than payload"
         );
         ensure!(
-            limits.buffered_per_link <= limits.buffered,
+            limits.payload < limits.buffered,
             ["limits"],
-            "buffered must be at least buffered_per_link"
+            "buffered ({}) must be more than payload ({})",
+            limits.buffered,
+            limits.payload
         );
 
         let mut taken: Vec<_> = self.service_addresses().collect();

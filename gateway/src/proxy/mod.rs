@@ -7,6 +7,7 @@ mod dial;
 pub mod dubbo;
 mod http;
 mod listener;
+mod meter;
 mod parcel;
 mod pool;
 mod probe;

@@ -13,6 +13,7 @@ use std::{
 use rustc_hash::FxHashMap;
 use tokio::{net::TcpStream, sync::mpsc};
 
+pub(super) use super::meter::Meter;
 use super::{
     Consignment, Workers, accept::Door, client, listener::Listener, pool::Pool, workers::Letter,
 };
@@ -30,7 +31,7 @@ pub(super) struct Worker {
     pub(super) courier: mpsc::UnboundedSender<Consignment>,
     config: RefCell<Arc<Config>>,
     superseded: Cell<bool>,
-    buffered: Cell<usize>,
+
     descriptor_ceiling: u64,
 }
 
@@ -52,7 +53,7 @@ impl Worker {
             courier,
             config: RefCell::default(),
             superseded: Cell::new(false),
-            buffered: Cell::new(0),
+
             descriptor_ceiling: descriptors - (descriptors / 4).min(128),
         });
         let mut tables = Tables::default();
@@ -92,44 +93,6 @@ impl Worker {
     fn gate(&self, subject: Subject) -> Rc<Gate> {
         let reporter = self.reporter.clone();
         Gate::new(subject, move |report| reporter.report(report))
-    }
-}
-
-/// Bytes that one link holds, counted against `limits.buffered`.
-pub(super) struct Meter {
-    worker: Rc<Worker>,
-    bytes: Cell<usize>,
-}
-
-impl Meter {
-    pub(super) fn new(worker: &Rc<Worker>) -> Self {
-        Self {
-            worker: worker.clone(),
-            bytes: Cell::new(0),
-        }
-    }
-
-    pub(super) fn get(&self) -> usize {
-        self.bytes.get()
-    }
-
-    pub(super) fn set(&self, bytes: usize) {
-        let buffered = &self.worker.buffered;
-        buffered.set(buffered.get() + bytes - self.bytes.replace(bytes));
-    }
-
-    /// Whether this many more bytes fit in the worker's share, which always has room for one full link.
-    pub(super) fn has_room(&self, bytes: usize) -> bool {
-        let limits = &self.worker.config().limits;
-        let share = (limits.buffered.as_u64() / self.worker.workers.count() as u64)
-            .max(limits.buffered_per_link.as_u64());
-        (self.worker.buffered.get() + bytes) as u64 <= share
-    }
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        self.set(0);
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     line::Line,
     outbox::Outbox,
 };
-use crate::proxy::{client::Origin, listener::Listener, worker::Meter};
+use crate::proxy::{client::Origin, listener::Listener, meter::Meter};
 
 /// What any link may hold, however full the others have made the gateway.
 const ALWAYS_ALLOWED: usize = 64 << 10;
