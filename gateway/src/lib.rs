@@ -1,17 +1,19 @@
 //! The ebbgate drain gateway.
 //!
 //! Imports point one way: `cli` → `admin` and `lifecycle` → `proxy`, `discovery`, `fleet` and
-//! `kernel` → `control` → `pool` → `drain`.
+//! `kernel` → `control` → `pool` → `drain`. Discovery and fleets share `store`.
 
 pub mod admin;
 pub mod cli;
 pub mod config;
 pub mod control;
 pub mod demo;
+pub mod discovery;
 pub mod drain;
 pub mod fleet;
 pub mod kernel;
 pub mod lifecycle;
 pub mod pool;
 pub mod proxy;
+pub mod store;
 mod sys;

@@ -47,6 +47,7 @@ impl From<control::Error> for Error {
             Invalid(_) => StatusCode::BAD_REQUEST,
             BelowMinimum(_) => StatusCode::CONFLICT,
             NotReady { .. } => StatusCode::GATEWAY_TIMEOUT,
+            Store(_) => StatusCode::SERVICE_UNAVAILABLE,
             Gone => return Self::Gone,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

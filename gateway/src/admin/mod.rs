@@ -2,6 +2,7 @@
 
 mod commands;
 mod error;
+mod fleet;
 mod guard;
 mod metrics;
 mod page;

@@ -14,7 +14,7 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Accepted, Context, ErrorBody, commands, error::Error, guard, page, queries, succession,
+    Accepted, Context, ErrorBody, commands, error::Error, fleet, guard, page, queries, succession,
 };
 use crate::drain::Verdict;
 
@@ -70,6 +70,8 @@ fn guarded() -> OpenApiRouter<Arc<Context>> {
         .routes(routes!(queries::events))
         .routes(routes!(queries::backends))
         .routes(routes!(queries::backend))
+        .routes(routes!(fleet::roll))
+        .routes(routes!(fleet::forget))
         .routes(routes!(queries::pools))
         .routes(routes!(queries::listeners))
         .routes(routes!(commands::drain_backend))

@@ -9,6 +9,7 @@ mod describe;
 mod doctor;
 mod drain;
 mod exec;
+mod fleet;
 mod log;
 mod manage;
 mod print;
@@ -49,6 +50,8 @@ enum Command {
     #[command(flatten)]
     Describe(describe::Describe),
     #[command(subcommand)]
+    Fleet(fleet::Fleet),
+    #[command(subcommand)]
     Bench(bench::Bench),
     Exec(exec::Exec),
     Doctor(doctor::Doctor),
@@ -58,6 +61,7 @@ pub fn main() -> ExitCode {
     let ended = match Cli::parse().command {
         Command::Demo(command) => block_on(command.run()),
         Command::Bench(command) => block_on(command.run()),
+        Command::Fleet(command) => block_on(command.run()),
         Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Status(command) => block_on(command.run()),

@@ -75,6 +75,7 @@ impl Config {
             }
             taken.push((format!("listener {name}"), address));
             self.validate_listener(name, listener)?;
+            self.validate_publish(name, listener)?;
         }
         let mut virtuals = HashSet::new();
         for (name, pool) in &self.pools {

@@ -53,6 +53,9 @@ pub enum Error {
         waited: Duration,
         cause: String,
     },
+    /// The fleet's store is away, or refuses.
+    #[error("{0}")]
+    Store(String),
     #[error("this process is stopping, or has been replaced; ask again")]
     Gone,
 }

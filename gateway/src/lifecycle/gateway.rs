@@ -19,7 +19,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Registries, Source, Started, provider_qos, qos,
+    Source, Started, provider_qos, qos,
     setup::{self, Sockets},
     state_dir::StateDir,
     upgrade::{Elders, Predecessor},
@@ -28,6 +28,7 @@ use crate::{
     admin,
     config::{Address, Config, KernelMode},
     control::{Control, KernelStatus, Snapshot, StateFile},
+    discovery::Registries,
     fleet::Operator,
     kernel::{self, Kernel},
     proxy::{self, Consignment, Workers},
@@ -89,7 +90,7 @@ impl Gateway {
             .map_or(1, NonZeroUsize::get);
         let workers =
             Workers::spawn(count, &control, &courier).context("cannot start the workers")?;
-        let operator = Operator::alone(control.clone());
+        let operator = Operator::start(&control, config.fleet.as_ref())?;
         let registries = Arc::new(Registries::start(&control));
         let mut elders = Elders::new(&control, &workers);
         let readiness = Readiness::default();

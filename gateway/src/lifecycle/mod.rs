@@ -113,21 +113,3 @@ async fn serve(mut gateway: Gateway, signals: &mut Signals) -> Result<()> {
         }
     }
 }
-
-/// Stands where `discovery::Registries` will.
-struct Registries;
-
-impl Registries {
-    fn start(_: &crate::control::Control) -> Self {
-        Self
-    }
-    fn set_online(&self, _: bool) {}
-    async fn withdraw(&self) {}
-    async fn hand_over(&self) {}
-}
-
-impl crate::fleet::Operator {
-    async fn joined(&self) {}
-    async fn leave_fleet(&self) {}
-    async fn hand_over(&self) {}
-}

@@ -10,8 +10,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::Registries;
 use super::gateway::Readiness;
+use crate::discovery::Registries;
 
 const MOST_SESSIONS: usize = 32;
 const LONGEST_SESSION: Duration = Duration::from_secs(300);

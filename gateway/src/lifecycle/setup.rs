@@ -40,6 +40,7 @@ impl Sockets {
 /// Whatever is the same as in `running` keeps its identity, and so is not touched.
 /// Certificates are always read again, since their files may have changed.
 pub(super) fn prepare(config: Config, running: &Snapshot, sockets: &mut Sockets) -> Result<Setup> {
+    crate::store::check(&config)?;
     let mut listeners = BTreeMap::new();
     for (name, listener) in &config.listeners {
         let socket = sockets.claim(listener.listen.socket, &format!("listener {name}"))?;

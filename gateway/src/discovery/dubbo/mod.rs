@@ -1,0 +1,226 @@
+//! Dubbo's layout in ZooKeeper: `ROOT/INTERFACE/providers/URL`.
+
+mod offer;
+mod url;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+
+pub(super) use self::offer::Offers;
+use self::url::{MARKER, Url};
+use super::{News, Source, outage, resolve};
+use crate::{
+    config::{PoolProtocol, registry::DubboDiscovery},
+    pool::{Member, Service},
+    store::{Listing, Mirror, Scope, Store},
+};
+
+/// Where applications register their instances, which consumers prefer to any URL.
+const INSTANCES: &str = "/services";
+const DEFAULT_WEIGHT: u32 = 100;
+
+/// For each service, the different terms on which its providers offer it.
+pub(super) type Catalog = BTreeMap<Service, BTreeSet<Arc<str>>>;
+
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Finding {
+    pub(super) catalog: Option<Arc<Catalog>>,
+    /// The addresses that consumers can find without the gateway, each with where and the cure.
+    /// `None` until that is known.
+    pub(super) exposed: Option<Arc<BTreeMap<SocketAddr, Arc<str>>>>,
+}
+
+impl Finding {
+    /// The services whose providers do not accept each other's calls.
+    pub(super) fn with_own_tokens(&self) -> BTreeSet<&Service> {
+        let services = self.catalog.iter().flat_map(|catalog| catalog.iter());
+        let afflicted = services.filter(|(_, terms)| offer::has_own_tokens(terms));
+        afflicted.map(|(service, _)| service).collect()
+    }
+}
+
+/// One provider of one service.
+struct Export {
+    member: Member,
+    service: Service,
+    terms: Arc<str>,
+}
+
+pub(super) struct Registry {
+    store: Store,
+    public_root: String,
+    exports: Mirror<Export>,
+    public: Mirror<SocketAddr>,
+    instances: Mirror<Vec<SocketAddr>>,
+    finding: Finding,
+}
+
+impl Registry {
+    pub(super) fn new(store: &Store, config: DubboDiscovery, protocol: PoolProtocol) -> Self {
+        let scheme = match protocol {
+            PoolProtocol::Dubbo | PoolProtocol::Tcp => "dubbo",
+            PoolProtocol::Http | PoolProtocol::Http2 => "tri",
+        };
+        let services = config.services;
+        let is_wanted = move |url: &Url| {
+            url.scheme == scheme
+                && url.is_enabled()
+                && (services.is_empty() || services.iter().any(|name| name == url.interface()))
+        };
+        let parse = move |key: String, _| {
+            let url = provider_url(&key).filter(&is_wanted);
+            async move { export(url?).await }
+        };
+        let instances = Scope {
+            shape: &["*", "*"],
+            ..Scope::children(INSTANCES)
+        };
+        let linger = store.config().session;
+        Self {
+            store: store.clone(),
+            exports: Mirror::start(store, providers_under(&config.root), linger, parse),
+            public: Mirror::start(store, providers_under(&config.public_root), linger, located),
+            instances: Mirror::start(store, instances, linger, endpoints),
+            public_root: config.public_root,
+            finding: Finding::default(),
+        }
+    }
+
+    fn exposed(&mut self) -> Option<BTreeMap<SocketAddr, Arc<str>>> {
+        let public = self.public.listing.borrow_and_update();
+        let instances = self.instances.listing.borrow_and_update();
+        let by_url: Arc<str> = Arc::from(format!(
+            "consumers can find it under {}, without the gateway; register it only in a private \
+             group (dubbo.registry.group)",
+            self.public_root
+        ));
+        let by_instance: Arc<str> = Arc::from(format!(
+            "consumers can find it under {INSTANCES}, without the gateway; set \
+             dubbo.application.register-mode=interface"
+        ));
+        let urls = public.entries.values().map(|at| (*at, by_url.clone()));
+        let apps = instances.entries.values().flatten();
+        let all = apps.map(|at| (*at, by_instance.clone())).chain(urls);
+        (public.answered && instances.answered).then(|| all.collect())
+    }
+}
+
+#[async_trait]
+impl Source for Registry {
+    async fn next(&mut self) -> News {
+        let exports_changed = tokio::select! {
+            () = self.exports.changed() => true,
+            () = self.public.changed() => false,
+            () = self.instances.changed() => false,
+        };
+        if !exports_changed {
+            self.finding.exposed = self.exposed().map(Arc::new);
+        }
+        let listing = self.exports.listing.borrow();
+        let members = (exports_changed && listing.answered).then(|| {
+            self.finding.catalog = Some(Arc::new(catalog(&listing)));
+            members(&listing)
+        });
+        let finding = super::Finding {
+            outage: outage(&self.store, &listing),
+            dubbo: Some(self.finding.clone()),
+        };
+        News { members, finding }
+    }
+}
+
+fn providers_under(root: &str) -> Scope {
+    Scope {
+        root: root.to_owned(),
+        shape: &["*", "providers", "*"],
+        values: false,
+    }
+}
+
+/// The URL in a key, unless it is a gateway's.
+fn provider_url(key: &str) -> Option<Url> {
+    Url::from_key(key).filter(|url| url.get(MARKER).is_none())
+}
+
+async fn export(url: Url) -> Option<Export> {
+    let service = url.service();
+    let member = resolve(&url.authority).await;
+    let member = member
+        .inspect_err(|error| tracing::warn!(service = service.name, error, "ignoring a provider"))
+        .ok()?;
+    let number = |name| url.get(name)?.parse::<i32>().ok();
+    let at_least_zero = |name| number(name).map(|number| number.max(0).unsigned_abs());
+    Some(Export {
+        member: Member {
+            weight: at_least_zero("weight").unwrap_or(DEFAULT_WEIGHT),
+            warmup: at_least_zero("warmup").map(|millis| Duration::from_millis(millis.into())),
+            exports: Some([service.clone()].into()),
+            ..member
+        },
+        service,
+        terms: offer::terms(url).into(),
+    })
+}
+
+/// One member for each address, with its least weight and its longest warm-up.
+fn members(listing: &Listing<Export>) -> Vec<Member> {
+    let mut members = BTreeMap::new();
+    for export in listing.entries.values() {
+        match members.entry(export.member.address) {
+            Entry::Vacant(entry) => _ = entry.insert((export.member.clone(), Vec::new())),
+            Entry::Occupied(entry) => {
+                let (member, others) = entry.into_mut();
+                member.weight = member.weight.min(export.member.weight);
+                member.warmup = member.warmup.max(export.member.warmup);
+                others.push(export.service.clone());
+            }
+        }
+    }
+    let merge = |(mut member, mut services): (Member, Vec<Service>)| {
+        if !services.is_empty() {
+            services.extend_from_slice(member.exports.as_deref().unwrap_or_default());
+            services.sort();
+            services.dedup();
+            member.exports = Some(services.into());
+        }
+        member
+    };
+    members.into_values().map(merge).collect()
+}
+
+fn catalog(listing: &Listing<Export>) -> Catalog {
+    let mut catalog = BTreeMap::<&Service, BTreeSet<Arc<str>>>::new();
+    for Export { service, terms, .. } in listing.entries.values() {
+        catalog.entry(service).or_default().insert(terms.clone());
+    }
+    let owned = catalog.into_iter().map(|(it, terms)| (it.clone(), terms));
+    owned.collect()
+}
+
+async fn located(key: String, _: Vec<u8>) -> Option<SocketAddr> {
+    let url = provider_url(&key).filter(Url::is_enabled)?;
+    Some(resolve(&url.authority).await.ok()?.address)
+}
+
+/// An instance is named for one of its ports, and lists the others as JSON within its JSON.
+async fn endpoints(key: String, value: Vec<u8>) -> Option<Vec<SocketAddr>> {
+    #[derive(Deserialize)]
+    struct Endpoint {
+        port: u16,
+    }
+
+    let named = resolve(key.rsplit('/').next()?).await.ok()?.address;
+    let instance: serde_json::Value = serde_json::from_slice(&value).unwrap_or_default();
+    let listed = instance["payload"]["metadata"]["dubbo.endpoints"].as_str();
+    let listed = listed.and_then(|json| serde_json::from_str::<Vec<Endpoint>>(json).ok());
+    let others = listed.into_iter().flatten();
+    let others = others.map(|endpoint| SocketAddr::new(named.ip(), endpoint.port));
+    Some(others.chain([named]).collect())
+}

@@ -1,0 +1,203 @@
+//! Backends under an etcd prefix, and registering there.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, News, Source, outage, resolve};
+use crate::{
+    config::{
+        Backend, File, Identity,
+        registry::{self, Kind, Login, Tls},
+    },
+    pool::Member,
+    store::{self, Claims, Mirror, Scope, Store},
+};
+
+/// The value of a key, where it is JSON.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// etcd's own naming package writes `Addr`.
+    #[serde(alias = "Addr")]
+    address: String,
+    #[serde(default = "Backend::default_weight")]
+    weight: u32,
+}
+
+/// The key and value that register an address.
+pub(super) fn registration(
+    prefix: &str,
+    address: SocketAddr,
+    weight: u32,
+) -> BTreeMap<String, Vec<u8>> {
+    let value = serde_json::json!(Record {
+        address: address.to_string(),
+        weight,
+    });
+    [(format!("{prefix}/{address}"), value.to_string().into())].into()
+}
+
+pub(super) struct Prefix {
+    store: Store,
+    mirror: Mirror<Member>,
+}
+
+impl Prefix {
+    pub(super) fn new(store: &Store, prefix: String) -> Self {
+        let parse = async |key: String, value: Vec<u8>| {
+            let member = parse(&key, &value).await;
+            member
+                .inspect_err(|error| tracing::warn!(key, error, "ignoring a registration"))
+                .ok()
+        };
+        let linger = store.config().session;
+        Self {
+            store: store.clone(),
+            mirror: Mirror::start(store, Scope::children(prefix), linger, parse),
+        }
+    }
+}
+
+#[async_trait]
+impl Source for Prefix {
+    async fn next(&mut self) -> News {
+        self.mirror.changed().await;
+        let listing = self.mirror.listing.borrow_and_update();
+        let members = || listing.entries.values().cloned().collect();
+        News {
+            members: listing.answered.then(members),
+            finding: Finding {
+                outage: outage(&self.store, &listing),
+                dubbo: None,
+            },
+        }
+    }
+}
+
+/// The address is in a JSON value, or is the value, or else ends the key.
+async fn parse(key: &str, value: &[u8]) -> Result<Member, String> {
+    let value = String::from_utf8_lossy(value);
+    match value.trim() {
+        "" => resolve(key.rsplit('/').next().unwrap_or(key)).await,
+        json if json.starts_with('{') => {
+            let Record { address, weight } =
+                serde_json::from_str(json).map_err(|error| error.to_string())?;
+            let member = resolve(&address).await?;
+            Ok(Member { weight, ..member })
+        }
+        address => resolve(address).await,
+    }
+}
+
+/// Where a provider is registered.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Registration")]
+pub struct EtcdOptions {
+    /// Register the provider in this etcd cluster, under a lease
+    #[arg(
+        long,
+        value_name = "URL",
+        value_delimiter = ',',
+        requires = "etcd_prefix"
+    )]
+    etcd: Vec<String>,
+    /// The prefix that the gateways discover
+    #[arg(long, value_name = "PREFIX", requires = "etcd")]
+    etcd_prefix: Option<String>,
+    /// Log in as this user
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password"])]
+    etcd_username: Option<String>,
+    /// The user's password
+    #[arg(
+        long,
+        value_name = "PASSWORD",
+        env = "EBBGATE_ETCD_PASSWORD",
+        hide_env_values = true
+    )]
+    etcd_password: Option<String>,
+    /// The authorities to trust, as PEM
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// A client certificate, as PEM
+    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
+    etcd_certificate: Option<PathBuf>,
+    /// The client certificate's key, as PEM
+    #[arg(long, value_name = "FILE", requires = "etcd_certificate")]
+    etcd_key: Option<PathBuf>,
+}
+
+impl EtcdOptions {
+    /// Checks the options and starts to connect, if they name a cluster.
+    pub fn connect(&self) -> anyhow::Result<Option<Registrar>> {
+        let Self {
+            etcd,
+            etcd_prefix,
+            etcd_username,
+            etcd_password,
+            etcd_ca,
+            etcd_certificate,
+            etcd_key,
+        } = self.clone();
+        if etcd.is_empty() {
+            return Ok(None);
+        }
+        let identity = etcd_certificate.map(File).zip(etcd_key.map(File));
+        let tls = Tls {
+            ca: etcd_ca.map(File),
+            identity: identity.map(|(certificate, key)| Identity { certificate, key }),
+        };
+        let login = etcd_username.zip(etcd_password);
+        let config = registry::Store {
+            kind: Kind::Etcd,
+            servers: etcd,
+            login: login.map(|(username, password)| Login { username, password }),
+            tls: (tls.ca.is_some() || tls.identity.is_some()).then_some(tls),
+            session: registry::Store::SESSION,
+        };
+        let config = config.checked().map_err(anyhow::Error::msg)?;
+        store::check_one(&config)?;
+        Ok(Some(Registrar {
+            prefix: registry::etcd_prefix(etcd_prefix).map_err(anyhow::Error::msg)?,
+            claims: Claims::start(&Store::open(&config), [].into(), [].into()),
+        }))
+    }
+}
+
+/// Keeps one provider registered, through outages.
+pub struct Registrar {
+    prefix: String,
+    claims: Claims,
+}
+
+impl Registrar {
+    pub fn register(&self, address: SocketAddr, weight: u32) {
+        self.claims.set(registration(&self.prefix, address, weight));
+    }
+
+    /// Gives up after a moment if etcd is away; the lease then expires.
+    pub async fn withdraw(self) {
+        self.claims.withdraw().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_address_is_read_from_json_from_the_value_or_from_the_key() {
+        let expected = |weight| Ok(Member::new(([127, 0, 0, 1], 80).into(), weight));
+        for (key, value, weight) in [
+            ("/p/a", r#"{"address":"127.0.0.1:80","weight":3}"#, 3),
+            ("/p/a", r#"{"Op":0,"Addr":"127.0.0.1:80"}"#, 1),
+            ("/p/a", "[::ffff:127.0.0.1]:80\n", 1),
+            ("/p/127.0.0.1:80", "", 1),
+        ] {
+            assert_eq!(parse(key, value.as_bytes()).await, expected(weight));
+        }
+        for value in ["", "{", "{}", "nonsense", "0.0.0.0:80", "127.0.0.1:0"] {
+            assert!(parse("/p/a", value.as_bytes()).await.is_err(), "{value}");
+        }
+    }
+}
