@@ -34,7 +34,7 @@ impl Hierarchy {
         let found = process.mountinfo()?.into_iter().find_map(|mount| {
             let below = Path::new(&own?.pathname).strip_prefix(&mount.root).ok()?;
             (mount.fs_type == "cgroup2").then(|| Self {
-                current: mount.mount_point.join(below),
+                current: mount.mount_point.iter().chain(below).collect(),
                 mount: mount.mount_point,
             })
         });
@@ -46,7 +46,8 @@ impl Hierarchy {
         let below = cgroup
             .strip_prefix(&self.mount)
             .or_else(|_| cgroup.strip_prefix("/"));
-        self.mount.join(below.unwrap_or(cgroup))
+        let directory = self.mount.join(below.unwrap_or(cgroup));
+        directory.canonicalize().unwrap_or(directory)
     }
 }
 

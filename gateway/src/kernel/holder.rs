@@ -80,8 +80,6 @@ impl KernelHolder {
     pub(super) fn handle_snapshot(&mut self, snapshot: &Arc<Snapshot>) {
         self.snapshot = snapshot.clone();
         self.attempt(Self::write_routes);
-        self.backends
-            .retain(|address, _| snapshot.backends.contains_key(address));
 
         let (mut inspect, mut judge) = (Vec::new(), Vec::new());
         for (&address, view) in &snapshot.backends {
@@ -109,6 +107,10 @@ impl KernelHolder {
             if came_up || began {
                 inspect.push(address);
             }
+        }
+        if self.backends.len() > snapshot.backends.len() {
+            self.backends
+                .retain(|address, _| snapshot.backends.contains_key(address));
         }
         if !inspect.is_empty() {
             self.attempt(|holder| holder.inspect(inspect));
