@@ -1,6 +1,9 @@
 //! Builds the kernel programs into the object that the gateway embeds.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
@@ -16,6 +19,7 @@ const PACKAGES: &[Need] = &[
     ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
 ];
 
+const LIBRARY: &str = "lib/rustlib/src/rust/library";
 const OBJECT: &str = "ebpf/programs.o";
 
 /// Lints and builds the programs. With `check`, compares the result with the committed object
@@ -46,7 +50,8 @@ pub(crate) fn build(sh: &Shell, check: bool) -> Result<()> {
 }
 
 struct Toolchain {
-    sysroot: PathBuf,
+    /// The directory that holds [`LIBRARY`].
+    rust_src: PathBuf,
     cargo_home: PathBuf,
     linker: PathBuf,
 }
@@ -62,15 +67,12 @@ impl Toolchain {
             .run()?;
             sh.set_var("RUSTUP_TOOLCHAIN", RUST);
         }
-        let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
-        if !sysroot.join("lib/rustlib/src").exists() {
-            cmd!(sh, "rustup component add rust-src").run()?;
-        }
-
+        let home = env::home_dir().context("no home directory")?;
+        let cache = home.join(".cache/ebbgate");
+        let rust_src = install_rust_src(sh, &cache)?;
         setup::install(sh, PACKAGES)?;
 
-        let home = env::home_dir().context("no home directory")?;
-        let root = home.join(format!(".cache/ebbgate/bpf-linker-{LINKER}"));
+        let root = cache.join(format!("bpf-linker-{LINKER}"));
         let linker = root.join("bin/bpf-linker");
         if !linker.exists() {
             let path = format!("/usr/lib/llvm-{LLVM}/bin:{}", sh.var("PATH")?);
@@ -85,7 +87,7 @@ impl Toolchain {
 
         let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
         Ok(Self {
-            sysroot,
+            rust_src,
             cargo_home,
             linker,
         })
@@ -101,7 +103,7 @@ impl Toolchain {
             format!("-Clinker={}", self.linker.display()),
         ];
         let mut sources = sh.read_dir(self.cargo_home.join("registry/src"))?;
-        sources.extend([self.sysroot.clone(), sh.current_dir().canonicalize()?]);
+        sources.extend([self.rust_src.clone(), sh.current_dir().canonicalize()?]);
         flags.extend(
             sources
                 .iter()
@@ -124,6 +126,29 @@ impl Toolchain {
         ])
         // Lets the stable compiler build `core` for a target that it has no binaries for.
         .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", self.rust_src.join(LIBRARY))
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
     }
+}
+
+/// The source of `core`: rustup's, or conda-forge's copy on a machine where rustup cannot add it.
+fn install_rust_src(sh: &Shell, cache: &Path) -> Result<PathBuf> {
+    let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
+    let copy = cache.join(format!("rust-src-{RUST}"));
+    if let Some(found) = [&sysroot, &copy]
+        .into_iter()
+        .find(|root| root.join(LIBRARY).exists())
+    {
+        return Ok(found.clone());
+    }
+    if cmd!(sh, "rustup component add rust-src").run().is_ok() {
+        return Ok(sysroot);
+    }
+    cmd!(
+        sh,
+        "micromamba create -y -q --no-deps -c conda-forge -p {copy} rust-src={RUST}"
+    )
+    .run()
+    .context("neither rustup nor micromamba could install rust-src")?;
+    Ok(copy)
 }
