@@ -4,6 +4,7 @@ mod backend_drain;
 mod demo;
 mod dubbo_faults;
 mod dubbo_proxy;
+mod http;
 mod intent;
 mod kernel;
 mod notices;
