@@ -10,6 +10,8 @@ use super::worker::Worker;
 
 /// A worker tells the others only of changes this large, so that small calls touch no shared memory.
 const STEP: usize = 256 << 10;
+/// What any link may hold, however full the others have made the gateway.
+const ALWAYS_ALLOWED: usize = 64 << 10;
 
 static ALL_WORKERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -45,10 +47,11 @@ impl Meter {
         }
     }
 
-    /// Whether the gateway can hold this many more bytes.
+    /// Whether the gateway can hold this many more bytes for this link.
     pub(super) fn has_room(&self, bytes: usize) -> bool {
         let held = ALL_WORKERS.load(Relaxed) - TOLD.get() + HELD.get();
-        (held + bytes) as u64 <= self.worker.config().limits.buffered.as_u64()
+        self.get() + bytes <= ALWAYS_ALLOWED
+            || (held + bytes) as u64 <= self.worker.config().limits.buffered.as_u64()
     }
 }
 

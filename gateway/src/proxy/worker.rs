@@ -13,7 +13,6 @@ use std::{
 use rustc_hash::FxHashMap;
 use tokio::{net::TcpStream, sync::mpsc};
 
-pub(super) use super::meter::Meter;
 use super::{
     Consignment, Workers, accept::Door, client, listener::Listener, pool::Pool, workers::Letter,
 };

@@ -206,7 +206,7 @@ async fn only_a_safe_request_is_resent_when_a_reused_link_closes_under_it() {
     tokio::select! {
         _ = async move { second.message().await } => {}
         // On a slow machine the link may have idled too long for a POST.
-        mut fresh = stage.link() => _ = fresh.message().await,
+        mut fresh = stage.link() => drop(fresh.message().await),
     }
     client.expect(502).await;
     stage.assert_no_link();

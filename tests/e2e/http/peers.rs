@@ -87,7 +87,9 @@ impl Stage {
             loop {
                 tokio::select! {
                     Some(served) = self.streams.1.recv() => return served,
-                    Some(link) = self.links.recv() => _ = tokio::spawn(serve(self.server.clone(), link, self.streams.0.clone())),
+                    Some(link) = self.links.recv() => {
+                        tokio::spawn(serve(self.server.clone(), link, self.streams.0.clone()));
+                    }
                 }
             }
         };

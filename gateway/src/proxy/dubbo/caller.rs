@@ -17,9 +17,6 @@ use super::{
 };
 use crate::proxy::{client::Origin, listener::Listener, meter::Meter};
 
-/// What any link may hold, however full the others have made the gateway.
-const ALWAYS_ALLOWED: usize = 64 << 10;
-
 pub(super) struct Caller {
     pub(super) listener: Rc<Listener>,
     pub(super) origin: Origin,
@@ -103,7 +100,7 @@ impl Caller {
     }
 
     pub(super) fn has_room(&self, bytes: usize) -> bool {
-        self.meter.get() + bytes <= ALWAYS_ALLOWED || self.meter.has_room(bytes)
+        self.meter.has_room(bytes)
     }
 
     pub(super) fn update_meter(&self) {

@@ -11,7 +11,7 @@ use h2::{Reason, RecvStream, SendStream};
 use http::HeaderMap;
 
 use super::failure::Failure;
-use crate::proxy::worker::Meter;
+use crate::proxy::meter::Meter;
 
 /// The most that h2 may have queued for a stream that still counts as having room.
 pub(super) const SEND_BUFFER: usize = 64 << 10;

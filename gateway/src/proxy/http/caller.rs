@@ -11,7 +11,7 @@ use http::HeaderValue;
 use slab::Slab;
 
 use super::{back::Links, body::Budget, failure::Failure};
-use crate::proxy::{alarm::Alarm, client::Client, upstream::Upstream, worker::Meter};
+use crate::proxy::{alarm::Alarm, client::Client, meter::Meter, upstream::Upstream};
 
 /// A client that has cancelled more calls than this gets links of its own. Servers close a link
 /// that carries many resets, and that must not fail the calls of others.

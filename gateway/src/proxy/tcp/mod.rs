@@ -315,6 +315,8 @@ impl Link {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+        // Before the write: a drain that its reply sets off must not seem to have come first.
+        let now = Instant::now();
         match self.relay.poll(cx, self.client.worker()) {
             // Once the backend has had its close frame, a reset in reply takes nothing from anyone.
             Poll::Ready(_) if self.has_parted() => return Poll::Ready(End::Parted),
@@ -327,7 +329,7 @@ impl Link {
             std::mem::take(&mut self.relay.downward.moved),
         );
         if spoke || answered {
-            (self.last_byte, self.client_spoke_last) = (Instant::now(), spoke);
+            (self.last_byte, self.client_spoke_last) = (now, spoke);
         }
         let closures = [self.lease.watch(cx), self.client.watch(cx)];
         if self.client.worker().is_superseded() {

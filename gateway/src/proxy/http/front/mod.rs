@@ -101,7 +101,7 @@ impl Resting {
             return Poll::Ready(Stir::Expired);
         }
         loop {
-            if self.unread.starts_with(HTTP2_PREFACE) {
+            if self.unread.starts_with(HTTP2_PREFACE) || chose_http2(&self.stream) {
                 return Poll::Ready(Stir::Http2);
             } else if !self.is_parsed && !HTTP2_PREFACE.starts_with(&self.unread) {
                 self.head_since.get_or_insert_with(Instant::now);
@@ -125,6 +125,10 @@ impl Resting {
         }
         self.alarm.poll(cx, due).map(|()| Stir::Expired)
     }
+}
+
+fn chose_http2(stream: &Stream) -> bool {
+    matches!(stream, Stream::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
 }
 
 /// A TLS session cannot move to a newer process.
