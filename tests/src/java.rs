@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 pub use crate::foreign::{Answer, Caller, Job, Plan, Report, Server, Shape};
 use crate::foreign::{Program, build_once};
-use crate::free_address;
+use crate::{Certificate, free_address};
 
 /// A quick start matters more here than speed.
 const JVM_FLAGS: &[&str] = &[
@@ -29,6 +29,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("dubbo.application.logger", "slf4j"),
     ("dubbo.application.qos-enable", "false"),
     ("dubbo.consumer.check", "false"),
+    // The default, but for Dubbo 2.7.23 with several direct addresses, where that one crashes.
+    ("dubbo.consumer.cluster", "failover"),
     ("dubbo.consumer.retries", "0"),
     ("dubbo.consumer.timeout", "20000"),
     // Keeps Dubbo from probing the host's interfaces for an address to register.
@@ -111,10 +113,16 @@ impl Java {
             .property("dubbo.application.qos-port", port)
     }
 
-    /// Consumers trust this certificate, for targets with `ssl-enabled=true`.
-    pub fn trust(self, certificate: &Path) -> Self {
-        let name = "dubbo.ssl.client-trust-cert-collection-path";
-        self.property(name, certificate.display())
+    /// Consumers use TLS on all their links. They trust this certificate, and present it too,
+    /// since Dubbo 3.3 has no TLS without a certificate of its own.
+    pub fn tls(self, certificate: &Certificate) -> Self {
+        self.property("demo.certificate", certificate.cert_path().display())
+            .property("demo.key", certificate.key_path().display())
+            // Dubbo gives Netty no host name to verify, so the check could never pass.
+            .property(
+                "io.netty.handler.ssl.defaultEndpointVerificationAlgorithm",
+                "NONE",
+            )
     }
 
     /// Providers export `demo.Sample` under this group and version; either may be empty. With no

@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use crate::{Process, Signal};
 
-/// How much of the log a failing test prints.
-const LOG_TAIL: usize = 30;
+/// How much of the log a failing test prints. Peers log only faults, so the cause comes first.
+const LOG_HEAD: usize = 10;
 
 /// A command line that can be run again. Dropping it kills what is running.
 pub(crate) struct Program {
@@ -87,9 +87,9 @@ impl Drop for Program {
         if std::thread::panicking() {
             let log = self.log();
             let lines = log.lines().filter(|line| !line.starts_with('\t'));
-            let lines: Vec<_> = lines.map(|line| format!("{line:.400}")).collect();
-            let tail = lines[lines.len().saturating_sub(LOG_TAIL)..].join("\n");
-            eprintln!("---- log of {} ----\n{tail}", self.path("").display());
+            for line in lines.take(LOG_HEAD) {
+                eprintln!("a peer logged: {line:.400}");
+            }
         }
     }
 }

@@ -3,6 +3,8 @@ package demo;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Scanner;
+import org.apache.dubbo.config.SslConfig;
+import org.apache.dubbo.config.bootstrap.DubboBootstrap;
 
 /**
  * A consumer, configured by {@code dubbo.*} properties. It runs on Dubbo 2.7 and later, and obeys
@@ -18,6 +20,14 @@ public final class Consumer {
 
   /** Runs until its input ends. */
   public static void main(String[] args) {
+    String certificate = System.getProperty("demo.certificate");
+    if (certificate != null) {
+      SslConfig tls = new SslConfig();
+      tls.setClientTrustCertCollectionPath(certificate);
+      tls.setClientKeyCertChainPath(certificate);
+      tls.setClientPrivateKeyPath(System.getProperty("demo.key"));
+      DubboBootstrap.getInstance().ssl(tls);
+    }
     Map<String, Target> targets = new HashMap<>();
     Map<String, Job> jobs = new HashMap<>();
     Scanner input = new Scanner(System.in);
