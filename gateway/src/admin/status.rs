@@ -1,6 +1,6 @@
 //! A snapshot and a census, joined into what the API shows.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Instant};
+use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr, sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -183,7 +183,7 @@ impl<'a> Survey<'a> {
             in_flight: usage.in_flight,
             connections: usage.connections,
             kernel_connections: usage.kernel_connections.or(is_tracked.then_some(0)),
-            blockers: usage.blockers,
+            blockers: oldest_first(usage.blockers),
             warnings: distinct(usage.warnings),
         })
     }
@@ -235,7 +235,7 @@ impl<'a> Survey<'a> {
             calls: traffic.calls(),
             errors: traffic.errors,
             notices: traffic.notices,
-            blockers: usage.blockers,
+            blockers: oldest_first(usage.blockers),
             warnings: distinct(usage.warnings),
         }
     }
@@ -248,6 +248,11 @@ fn get_or_default<K: Ord, V: Clone + Default>(map: &BTreeMap<K, V>, key: &K) -> 
 fn time_left(state: State, closure: Option<Closure>) -> Option<u64> {
     let deadline = closure.filter(|_| state == State::Draining)?.deadline()?;
     Some(deadline.duration_since(Instant::now()).as_millis() as u64)
+}
+
+fn oldest_first(mut blockers: Vec<Blocker>) -> Vec<Blocker> {
+    blockers.sort_by_key(|blocker| Reverse(blocker.age_ms));
+    blockers
 }
 
 fn distinct<T: Ord>(mut items: Vec<T>) -> Vec<T> {

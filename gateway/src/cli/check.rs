@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 
 use super::print::{self, count};
-use crate::{config::Config, proxy::tls};
+use crate::{config::Config, proxy::tls, store};
 
 /// Validate a configuration file, and the certificates that it names
 #[derive(clap::Args)]
@@ -16,6 +16,7 @@ pub(super) struct Check {
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode> {
         let config = Config::load(&self.file)?;
+        store::check(&config)?;
         if let Some(settings) = &config.admin.tls {
             tls::server_config(settings, &[]).context("admin.tls")?;
         }

@@ -1,8 +1,8 @@
 //! `ebbgate completions`, `man` and `openapi`: the program describes itself.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
 
@@ -15,6 +15,9 @@ pub(super) enum Describe {
     Completions { shell: Shell },
     /// Print the admin API's OpenAPI document
     Openapi,
+    /// Write the manual pages into a directory
+    #[command(hide = true)]
+    Man { directory: PathBuf },
 }
 
 impl Describe {
@@ -26,6 +29,10 @@ impl Describe {
                 print::line(String::from_utf8(script)?.trim_end());
             }
             Self::Openapi => print::json(&admin::openapi()),
+            Self::Man { directory } => {
+                clap_mangen::generate_to(Cli::command().disable_help_subcommand(true), &directory)
+                    .with_context(|| format!("cannot write to {}", directory.display()))?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -1,6 +1,5 @@
 //! Logs, written by a thread of their own so that a slow reader never stalls a worker.
 
-use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
@@ -9,6 +8,9 @@ use crate::config::LogFormat;
 /// Past this many unwritten lines, new ones are dropped.
 const BACKLOG: usize = 8192;
 
+/// These libraries log every retry, where we log an outage once.
+const DEFAULT_FILTER: &str = "info,zookeeper_client=off,hickory=off";
+
 /// Sends logs to standard error until the guard is dropped, which flushes them.
 pub(super) fn start(format: LogFormat) -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default()
@@ -16,10 +18,8 @@ pub(super) fn start(format: LogFormat) -> WorkerGuard {
         .lossy(true)
         .thread_name("log")
         .finish(std::io::stderr());
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .with_env_var("EBBGATE_LOG")
-        .from_env_lossy();
+    let chosen = std::env::var("EBBGATE_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse_lossy(format!("{DEFAULT_FILTER},{chosen}"));
     let logger = tracing_subscriber::fmt()
         .with_writer(writer)
         .with_env_filter(filter);

@@ -7,12 +7,14 @@ import { pathOf, subjectOf } from "./api.js";
  * @typedef {{at: number, work?: number, links: number, calls?: number}} Sample
  * @typedef {{subject: Subject, began: number, samples: Sample[], reasons: string[],
  *   blockers: Blocker[], by?: string, deadline?: number, lastSeen?: number, ended?: number,
- *   verdict?: Verdict}} Drain
+ *   verdict?: Verdict, isReopened?: boolean}} Drain
  */
 
 export const RECENT_MS = 30_000;
 /** How much of the time before and after a drain its plot shows. */
 export const MARGIN_MS = 1_500;
+/** A status and an event that are this close may have arrived in either order. */
+const CROSSING_MS = 500;
 const MOST_SAMPLES = 1_000;
 const MOST_DRAINS = 4;
 
@@ -92,9 +94,11 @@ export class History {
     const { at } = sample;
     const isDraining = seen.state === "draining";
     let drain = this.#drains.get(pathOf(subject));
+    if (!seen.reasons.length && at > drain?.ended + CROSSING_MS) drain.isReopened = true;
     // Not every drain is announced: some begin by themselves, or before this page was opened.
     const isOver = !drain || at > drain.ended + MARGIN_MS;
-    if (isOver && isDraining && drain?.verdict?.verdict !== "unconfirmed") {
+    const isOverdue = drain?.verdict?.verdict === "unconfirmed" && !drain.isReopened;
+    if (isOver && isDraining && !isOverdue) {
       drain = this.#begin(subject, at);
     } else if (isOver) {
       return;
@@ -106,8 +110,7 @@ export class History {
     if (drain.ended) return;
     Object.assign(drain, { reasons: seen.reasons, blockers: seen.blockers });
     if (seen.deadline_ms) drain.deadline = at + seen.deadline_ms;
-    // The margin lets a status that crossed the drain's start, or its verdict, do no harm.
     if (isDraining) drain.lastSeen = at;
-    else if (at > (drain.lastSeen ?? drain.began) + MARGIN_MS / 3) drain.ended = at;
+    else if (at > (drain.lastSeen ?? drain.began) + CROSSING_MS) drain.ended = at;
   }
 }

@@ -56,13 +56,14 @@ function showDrain(card, drain, now) {
 }
 
 /** @type {(drain: Drain, now: number) => Record<string, import("./dom.js").Content>} */
-function account({ subject, samples, began, ended, deadline, verdict }, now) {
+function account({ subject, samples, began, ended, deadline, verdict, isReopened }, now) {
   if (verdict) {
     const [word, tone] = toned(verdict.verdict);
     const isEmptyListener = subject.kind === "listeners" && word === "clean";
+    const meaning = isEmptyListener ? "No clients left" : MEANINGS[word];
     return {
       state: [word, tone],
-      headline: [isEmptyListener ? "No clients left" : MEANINGS[word], tone],
+      headline: isReopened ? ["Resumed since", "plain"] : [meaning, tone],
       detail: series([
         `took ${duration(verdict.elapsed_ms)}`,
         `${verdict.finished} finished`,

@@ -26,7 +26,11 @@ use self::{
     seat::Seat,
 };
 use super::{log, signals::catch};
-use crate::{admin::Period, config::LogFormat};
+use crate::{
+    admin::Period,
+    config::{Backend, LogFormat},
+    discovery::{EtcdOptions, Registrar},
+};
 
 const STOPS: [Signal; 3] = [Signal::TERM, Signal::INT, Signal::USR2];
 const PASSED_ON: [Signal; 3] = [Signal::HUP, Signal::QUIT, Signal::USR1];
@@ -59,6 +63,8 @@ pub(super) struct Wrap {
     command: Vec<OsString>,
     #[command(flatten)]
     seat: Seat,
+    #[command(flatten)]
+    etcd: EtcdOptions,
 }
 
 impl Wrap {
@@ -70,6 +76,7 @@ impl Wrap {
             bail!("something already listens on {address}; stop it, or choose another --address");
         }
         self.seat.check().await?;
+        let registrar = self.etcd.connect()?;
 
         let mut signals = catch(STOPS.into_iter().chain(PASSED_ON))?;
         let reaper = Reaper::start()?;
@@ -84,11 +91,14 @@ impl Wrap {
         tokio::select! {
             () = stop => info!("draining before the provider is stopped"),
             code = provider.exit() => warn!(code, "the provider has exited by itself"),
-            never = self.serve(&reaper) => never,
+            never = self.serve(&reaper, registrar.as_ref()) => never,
         }
 
         _ = sd_notify::notify(&[NotifyState::Stopping]);
         self.seat.give_up().await;
+        if let Some(registrar) = registrar {
+            registrar.withdraw().await;
+        }
         for command in (self.on_drain.iter()).take_while(|_| provider.code().is_none()) {
             match self.shell(&reaper, command, Stdio::inherit).await {
                 Ok(0) => {}
@@ -99,9 +109,13 @@ impl Wrap {
         Ok(self.stop(&provider).await.into())
     }
 
-    async fn serve(&self, reaper: &Reaper) -> ! {
+    async fn serve(&self, reaper: &Reaper, registrar: Option<&Registrar>) -> ! {
         while !self.is_ready(reaper).await {
             sleep(READY_PAUSE).await;
+        }
+        if let Some(registrar) = registrar {
+            let weight = self.seat.weight.unwrap_or(Backend::default_weight());
+            registrar.register(self.seat.address.socket, weight);
         }
         let tell_systemd = || _ = sd_notify::notify(&[NotifyState::Ready]);
         self.seat.keep(tell_systemd).await

@@ -22,15 +22,15 @@ const RELAXED: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Seat {
-    /// The pool to join
-    #[arg(long)]
-    pool: String,
+    /// The pool to join. Not needed where the gateways find the provider in etcd
+    #[arg(long, required_unless_present = "etcd")]
+    pool: Option<String>,
     /// Where gateways reach the provider, as host:port
     #[arg(long, value_name = "ADDR")]
     pub(super) address: Address,
     /// Its share of the pool's work [default: what the pool gives it, or 1]
     #[arg(long)]
-    weight: Option<u32>,
+    pub(super) weight: Option<u32>,
     /// When a drain ends the work that is left [default: the gateway's drain.timeout]
     #[arg(long, short, value_name = "DURATION")]
     timeout: Option<Period>,
@@ -44,7 +44,7 @@ struct Standing {
     has_joined: bool,
     /// An operator took it out, so it stays out.
     is_dismissed: bool,
-    /// It is healthy, or is held closed.
+    /// It has been found healthy, or an operator holds it drained.
     is_settled: bool,
     /// Logged once, not at every try.
     trouble: Option<String>,
@@ -60,15 +60,16 @@ impl Seat {
             .each::<Vec<PoolStatus>>(&Call::get(["pools"]))
             .await
         {
-            match pools {
-                Ok(pools) => ensure!(
-                    pools.iter().any(|pool| *pool.name == self.pool),
-                    "the gateway at {} has no pool {}; `ebbgate status` lists its pools",
+            match (pools, &self.pool) {
+                (Ok(pools), Some(name)) => ensure!(
+                    pools.iter().any(|pool| *pool.name == **name),
+                    "the gateway at {} has no pool {name}; `ebbgate status` lists its pools",
                     gateway.address,
-                    self.pool
                 ),
-                Err(error) if is_refusal(&error, StatusCode::UNAUTHORIZED) => return Err(error),
-                Err(_) => {}
+                (Err(error), _) if is_refusal(&error, StatusCode::UNAUTHORIZED) => {
+                    return Err(error);
+                }
+                _ => {}
             }
         }
         Ok(())
@@ -132,46 +133,48 @@ impl Seat {
 
     /// Never resumes: an operator's drain outlasts the provider's restarts.
     async fn visit(&self, gateway: &Gateway, standing: &mut Standing) -> Result<()> {
-        let backend = match self.look_up(gateway).await? {
-            Some(known) if standing.has_joined => known,
-            _ if standing.is_dismissed => return Ok(()),
-            _ => {
-                let params = JoinParams {
-                    weight: self.weight,
-                    ..JoinParams::default()
-                };
-                let call = self.membership(Method::PUT).with(params);
-                let joined = gateway.send::<BackendStatus>(&call).await?;
-                info!(gateway = %gateway.address, pool = self.pool, state = %joined.state, "joined");
-                standing.has_joined = true;
-                joined
-            }
+        let known = self.look_up(gateway).await?;
+        let is_due = !standing.has_joined || known.is_none() && !standing.is_dismissed;
+        let backend = match (self.pool.as_deref().filter(|_| is_due), known) {
+            (Some(pool), _) => self.join(gateway, pool).await?,
+            (None, Some(known)) => known,
+            (None, None) => return Ok(()),
         };
-        standing.is_dismissed = !self.is_member(&backend);
-        standing.is_settled = backend.healthy || !backend.reasons.is_empty();
+        let is_held = backend.reasons.iter().any(|reason| reason.is_intent());
+        standing.has_joined = true;
+        standing.is_dismissed = !backend.pools.iter().any(|pool| self.is_ours(pool));
+        standing.is_settled |= is_held || backend.healthy && !backend.pools.is_empty();
         Ok(())
+    }
+
+    async fn join(&self, gateway: &Gateway, pool: &str) -> Result<BackendStatus> {
+        let call = self.membership(Method::PUT, pool).with(JoinParams {
+            weight: self.weight,
+            ..JoinParams::default()
+        });
+        let joined = gateway.send::<BackendStatus>(&call).await?;
+        info!(gateway = %gateway.address, pool, state = %joined.state, "joined");
+        Ok(joined)
     }
 
     async fn leave(&self, gateway: &Gateway) -> Result<Option<Verdict>> {
         let Some(backend) = self.look_up(gateway).await? else {
             return Ok(None);
         };
-        let mut params = DrainParams {
+        let drain = || Call::post(["backends", &self.address.to_string(), "drain"]);
+        let (call, until) = match (&self.pool, &*backend.pools) {
+            (_, [only]) if self.is_ours(only) => {
+                (self.membership(Method::DELETE, only), Until::Gone)
+            }
+            (None, _) | (_, []) => (drain(), Until::Gone),
+            // Another pool keeps listing it, so only its return can end the drain.
+            _ => (drain(), Until::Restart),
+        };
+        let params = DrainParams {
             timeout: self.timeout,
             force: true,
-            ..DrainParams::default()
-        };
-        let call = match backend.pools.len() {
-            1 if self.is_member(&backend) => self.membership(Method::DELETE),
-            // Leaving one pool would not drain it, so the drain must end some other way.
-            pools => {
-                params.until = Some(if pools == 0 {
-                    Until::Gone
-                } else {
-                    Until::Restart
-                });
-                Call::post(["backends", &self.address.to_string(), "drain"])
-            }
+            until: Some(until),
+            wait: None,
         };
         gateway.send(&call.with(params)).await.map(Some)
     }
@@ -184,13 +187,15 @@ impl Seat {
         }
     }
 
-    fn is_member(&self, backend: &BackendStatus) -> bool {
-        backend.pools.iter().any(|pool| **pool == self.pool)
+    fn is_ours(&self, pool: &str) -> bool {
+        self.pool.as_deref() == Some(pool)
     }
 
-    fn membership(&self, method: Method) -> Call {
-        let address = self.address.to_string();
-        Call::new(method, ["pools", &self.pool, "backends", &address])
+    fn membership(&self, method: Method, pool: &str) -> Call {
+        Call::new(
+            method,
+            ["pools", pool, "backends", &self.address.to_string()],
+        )
     }
 }
 
