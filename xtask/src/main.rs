@@ -1,11 +1,12 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod dist;
 mod ebpf;
 mod lint;
 mod peers;
 mod setup;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
@@ -39,6 +40,12 @@ enum Task {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Build a Debian package and a tarball, into target/dist
+    Dist {
+        /// Package this binary, instead of a new release build
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+    },
     /// Build in release mode and run the benchmark
     #[command(disable_help_flag = true)]
     Bench {
@@ -61,6 +68,8 @@ fn main() -> Result<()> {
         Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
         Task::Test { args } => test(sh, &args),
         Task::Soak { seconds, seed } => soak(sh, seconds, seed),
+        Task::Dist { binary } => setup::install(sh, dist::NEEDS)
+            .and_then(|()| dist::build(sh, target_directory(sh).as_ref(), binary)),
         Task::Bench { args } => bench(sh, &args),
     }
 }

@@ -19,7 +19,8 @@ pub(crate) const TESTS: &[Need] = &[
     ("curl", "curl"),
     ("ip", "iproute2"),
     ("bpftool", "bpftool"),
-    ("chromium", "chromium"),
+    ("chromedriver", "chromium-driver"),
+    ("promtool", "prometheus"),
 ];
 
 pub(crate) const LINTS: &[Need] = &[
