@@ -24,9 +24,14 @@ fn delegate(gateway: &mut Gateway, cgroup: &Cgroup, capabilities: &str) {
     ] {
         chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
     }
-    // The build directory may be closed to other users.
-    fs::copy(binary(), gateway.path("ebbgate")).unwrap();
+    // The build directory may be closed to other users. Another process makes the copy: a child
+    // forked here meanwhile would hold it open for writing, and it could not be run.
     gateway.binary = gateway.path("ebbgate");
+    let copied = Command::new("cp")
+        .arg(binary())
+        .arg(&gateway.binary)
+        .status();
+    assert!(copied.unwrap().success());
     gateway.wrapper = [cgroup.wrapper(), as_nobody(capabilities)].concat();
 }
 
