@@ -4,6 +4,7 @@ mod bench;
 mod control;
 mod cost;
 mod drain;
+mod fleet;
 mod kernel;
 mod latency;
 mod machine;
@@ -33,5 +34,6 @@ async fn measure(bench: &mut Bench) -> Result<()> {
     latency::run(bench).await?;
     memory::run(bench).await?;
     kernel::run(bench).await?;
+    fleet::run(bench).await?;
     control::run(bench).await
 }

@@ -2,18 +2,23 @@
 
 mod backend_drain;
 mod demo;
+mod discovery;
 mod dubbo_faults;
 mod dubbo_proxy;
 mod http;
+mod fleet;
 mod intent;
 mod kernel;
 mod notices;
 mod overload;
 mod pools;
 mod qos;
+mod registry;
+mod registry_java;
 mod reload;
 mod samples;
 mod soak;
 mod stop;
 mod tcp_proxy;
 mod upgrade;
+mod java;

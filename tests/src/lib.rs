@@ -3,6 +3,7 @@
 mod api;
 mod certificate;
 pub mod dubbo;
+mod etcd;
 mod foreign;
 mod gateway;
 pub mod go;
@@ -11,7 +12,9 @@ mod ports;
 mod process;
 mod rig;
 mod skip;
+pub mod store;
 mod wait;
+mod zookeeper;
 
 pub use api::{Api, Response, TOKEN};
 pub use certificate::Certificate;

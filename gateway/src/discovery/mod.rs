@@ -188,6 +188,12 @@ async fn resolve(text: &str) -> Result<Member, String> {
     })
 }
 
+/// For the fuzzer: runs the parsers of what a registry holds.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    dubbo::fuzz(&String::from_utf8_lossy(bytes));
+}
+
 /// Starts and stops tasks as the configuration changes.
 struct Supervisor {
     context: Context,

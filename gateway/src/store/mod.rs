@@ -27,7 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::{
     claims::Claims,
     mirror::{Listing, Mirror},
-    session::{Change, Error, Scope, Session},
+    session::{Change, Error, Scope, Session, Watch},
 };
 use crate::config::{
     Config, File,

@@ -224,3 +224,13 @@ async fn endpoints(key: String, value: Vec<u8>) -> Option<Vec<SocketAddr>> {
     let others = others.map(|endpoint| SocketAddr::new(named.ip(), endpoint.port));
     Some(others.chain([named]).collect())
 }
+
+pub(super) fn fuzz(text: &str) {
+    for url in [Url::from_key(text), Url::parse(text)]
+        .into_iter()
+        .flatten()
+    {
+        _ = (url.service(), url.is_enabled(), url.key("/dubbo"));
+        offer::has_own_tokens(&[offer::terms(url).into()].into());
+    }
+}
