@@ -11,7 +11,10 @@ use super::worker::Worker;
 /// A worker tells the others only of changes this large, so that small calls touch no shared memory.
 const STEP: usize = 256 << 10;
 /// What any link may hold, however full the others have made the gateway.
-const ALWAYS_ALLOWED: usize = 64 << 10;
+const ALWAYS_ALLOWED: usize = 4 << 10;
+/// Only links that hold no more than this may use the last eighth of the limit, so that a few
+/// greedy ones cannot crowd out the rest.
+const MODEST: usize = 64 << 10;
 
 static ALL_WORKERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -50,8 +53,12 @@ impl Meter {
     /// Whether the gateway can hold this many more bytes for this link.
     pub(super) fn has_room(&self, bytes: usize) -> bool {
         let held = ALL_WORKERS.load(Relaxed) - TOLD.get() + HELD.get();
-        self.get() + bytes <= ALWAYS_ALLOWED
-            || (held + bytes) as u64 <= self.worker.config().limits.buffered.as_u64()
+        let limit = || self.worker.config().limits.buffered.as_u64() as usize;
+        match self.get() + bytes {
+            ..=ALWAYS_ALLOWED => true,
+            own if own <= MODEST => held + bytes <= limit(),
+            _ => held + bytes <= limit() - limit() / 8,
+        }
     }
 }
 

@@ -17,6 +17,9 @@ use super::{
 };
 use crate::proxy::{client::Origin, listener::Listener, meter::Meter};
 
+/// Failing a reply this short would save nothing.
+const SHORT: usize = 1 << 10;
+
 pub(super) struct Caller {
     pub(super) listener: Rc<Listener>,
     pub(super) origin: Origin,
@@ -59,9 +62,11 @@ impl Caller {
             .limits
             .buffered_per_link
             .as_u64();
-        // With nothing queued it is keeping up, and the frame is already in memory.
-        let fits = self.outbox.len() == 0
-            || (self.outbox.len() + body.len()) as u64 <= limit && self.has_room(body.len());
+        // With nothing queued it is keeping up, so only the limit on all links applies.
+        let keeps_up = self.outbox.len() == 0;
+        let fits = keeps_up && body.len() <= SHORT
+            || (keeps_up || (self.outbox.len() + body.len()) as u64 <= limit)
+                && self.has_room(body.len());
         if fits && !self.gone.get() {
             self.outbox.push(header, body);
             self.update_meter();
@@ -94,7 +99,7 @@ impl Caller {
             self.fail(
                 call,
                 status::BAD_RESPONSE,
-                "the call ran, but too many replies are waiting for this consumer to read them",
+                "the call ran, but its reply is past the limit of bytes waiting for consumers to read",
             );
         }
     }
