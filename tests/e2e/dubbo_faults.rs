@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use ebbgate::demo::{Call, Protocol};
-use ebbgate::proxy::dubbo::codec::{self, HEADER_LEN, Header, MAX_PAYLOAD, Serialization};
-use ebbgate_tests::dubbo::{Link, Puppet, request};
+use ebbgate::proxy::dubbo::codec::{self, HEADER_LEN, MAX_PAYLOAD, Serialization};
+use ebbgate_tests::dubbo::{Link, Puppet, call_header, request};
 use ebbgate_tests::{Rig, eventually, soon};
 use tokio::io::AsyncWriteExt;
 
@@ -203,14 +203,4 @@ async fn calls_past_the_limit_for_a_link_are_refused_at_once() {
     assert_eq!(refusal.header.id, 5);
     assert!(refusal.error().contains("limit"), "{}", refusal.error());
     rig.call().await;
-}
-
-fn call_header(id: u64, length: usize) -> [u8; HEADER_LEN] {
-    let header = Header {
-        flags: 0xc2,
-        status: 0,
-        id,
-        len: length as u32,
-    };
-    header.to_bytes()
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use bytes::BytesMut;
 use ebbgate::demo::{Call, Protocol, Reply, split_frame};
-use ebbgate::proxy::dubbo::codec::{self, Event, Header, Invocation, Serialization};
+use ebbgate::proxy::dubbo::codec::{self, Event, HEADER_LEN, Header, Invocation, Serialization};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
@@ -59,6 +59,17 @@ pub fn request(id: u64, serialization: Serialization, call: Call, two_way: bool)
         two_way,
     };
     codec::request_frame(id, serialization, &call)
+}
+
+/// The header of a two-way hessian2 call that declares a body of `length` bytes.
+pub fn call_header(id: u64, length: usize) -> [u8; HEADER_LEN] {
+    let header = Header {
+        flags: 0xc2,
+        status: 0,
+        id,
+        len: length as u32,
+    };
+    header.to_bytes()
 }
 
 /// Either end of a Dubbo connection.

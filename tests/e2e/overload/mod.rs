@@ -1,5 +1,7 @@
 //! More connections than the gateway may, or can, hold.
 
+mod memory_cap;
+
 use std::time::Duration;
 
 use ebbgate::demo::{Call, Client, Protocol};
