@@ -10,7 +10,17 @@ use crate::setup::Need;
 pub(crate) const NEEDS: &[Need] = &[("dpkg-shlibdeps", "dpkg-dev")];
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const MAINTAINER: &str = "The ebbgate maintainers <ebbgate@localhost>";
+const MAINTAINER: &str = "The ebbgate maintainers <maintainers@ebbgate.invalid>";
+
+const MANUAL: [&str; 7] = [
+    "README.md",
+    "LICENSE-APACHE",
+    "LICENSE-MIT",
+    "docs",
+    "examples",
+    "packaging/monitoring",
+    "packaging/systemd",
+];
 
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "share/bash-completion/completions/ebbgate"),
@@ -56,11 +66,9 @@ fn stage(sh: &Shell, binary: &Path, root: &Path) -> Result<()> {
         .run()?;
 
     let doc = sh.create_dir(usr.join("share/doc/ebbgate"))?;
-    let manual = ["README.md", "docs", "examples", "packaging/monitoring"];
-    cmd!(sh, "cp -r {manual...} {doc}").run()?;
-    let licences = cmd!(sh, "cat LICENSE-MIT LICENSE-APACHE").read()?;
-    let notice = format!("ebbgate may be used under either of these licences.\n\n{licences}\n");
-    sh.write_file(doc.join("copyright"), notice)?;
+    // In the same places, so that the manual's links hold.
+    cmd!(sh, "cp -r --parents {MANUAL...} {doc}").run()?;
+    cmd!(sh, "cp packaging/copyright {doc}").run()?;
 
     let man = sh.create_dir(usr.join("share/man/man1"))?;
     cmd!(sh, "{binary} man {man}").run()?;
