@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     config::Backend,
-    control::{self, Readiness},
+    control::{self, PoolView, Readiness},
     drain::{Name, Outcome, Subject, Verdict},
 };
 
@@ -169,13 +169,8 @@ pub(super) async fn join(
     let selector = Selector::parse(&addr, &host.control.snapshot()).await?;
     let address = selector.address()?;
     let JoinParams { wait, timeout, .. } = params;
-    let snapshot = host.control.snapshot();
-    let current = || Some(snapshot.pools.get(&pool)?.member(address)?.weight);
-    let configured = || {
-        let mut backends = snapshot.config.pools.get(&pool)?.backends.iter();
-        Some(backends.find(|it| it.address.socket == address)?.weight)
-    };
-    let weight = params.weight.or_else(current).or_else(configured);
+    let usual = || usual_weight(host.control.snapshot().pools.get(&pool)?, address);
+    let weight = params.weight.or_else(usual);
     let weight = weight.unwrap_or(Backend::default_weight());
     host.operator.join(pool.clone(), address, weight).await?;
     tracing::info!(subject = %Subject::Backend(address), %pool, weight, by, "joined");
@@ -258,6 +253,17 @@ async fn ask<T>(host: &Host, request: fn(oneshot::Sender<T>) -> Request) -> Resu
     // A request that is not taken drops its reply.
     _ = host.requests.send(request(reply)).await;
     answer.await.map_err(|_| Error::Gone)
+}
+
+/// What it has or is configured to have. In a registry's pool, failing that, what a peer has:
+/// Dubbo's default is 100, beside which a weight of 1 would get no work.
+fn usual_weight(pool: &PoolView, address: SocketAddr) -> Option<u32> {
+    let config = &pool.setup.config;
+    let configured = (config.backends.iter()).find(|it| it.address.socket == address);
+    let peer = pool.members.first().filter(|_| config.discovery.is_some());
+    (pool.member(address).map(|it| it.weight))
+        .or(configured.map(|it| it.weight))
+        .or(peer.map(|it| it.weight))
 }
 
 fn subjects(addresses: &[SocketAddr]) -> Vec<Subject> {

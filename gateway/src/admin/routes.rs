@@ -7,7 +7,7 @@ use http::{Method, StatusCode, Uri};
 use utoipa::{
     OpenApi,
     openapi::{
-        self, Content, Ref, ResponseBuilder,
+        self, Content, Ref, RefOr, ResponseBuilder,
         security::{Http, HttpAuthScheme, SecurityScheme},
     },
 };
@@ -45,6 +45,14 @@ pub fn openapi() -> openapi::OpenApi {
         ];
         for operation in operations.into_iter().flatten() {
             let responses = &mut operation.responses.responses;
+            for response in responses.values_mut() {
+                // OpenAPI requires a description, though a plain success needs none.
+                if let RefOr::T(response) = response
+                    && response.description.is_empty()
+                {
+                    response.description = "OK".into();
+                }
+            }
             responses.insert("default".into(), refusal.clone().into());
         }
     }

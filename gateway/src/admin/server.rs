@@ -19,6 +19,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -35,6 +36,8 @@ const MOST_CONNECTIONS: usize = 1024;
 const LONGEST_HEAD: usize = 16 << 10;
 /// For a handshake or a request's head, and so also for an idle connection.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a client to take what is sent to it.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Descriptors kept back, so that the API answers while clients hold all the others.
 const SPARE_DESCRIPTORS: usize = 4;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -160,6 +163,7 @@ impl Door {
 
     async fn greet(&self, stream: TcpStream, peer: SocketAddr) -> anyhow::Result<()> {
         stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
         let Some(tls) = self.tls.as_ref().map(|tls| tls.borrow().clone()) else {
             return Ok(self.serve(stream, peer).await?);
         };

@@ -45,9 +45,13 @@ pub(super) async fn relay(
         let is_drain = method == Method::DELETE || uri.path().ends_with("/drain");
         let target = with_time_left(&uri, is_drain.then_some(drain_timeout), began.elapsed());
         let url = format!("{}{target}", context.url);
-        // The successor may want a client certificate, which only the caller has.
-        response = (repeat(method, url, authorization, by).await)
-            .unwrap_or_else(|_| Redirect::temporary(&target).into_response());
+        let repeated = match uri.path() {
+            // Relaying an endless stream would keep this process alive.
+            "/v1/events" => None,
+            // This fails if the successor wants a client certificate, which only the caller has.
+            _ => repeat(method, url, authorization, by).await.ok(),
+        };
+        response = repeated.unwrap_or_else(|| Redirect::temporary(&target).into_response());
     }
     if context.closed.is_cancelled() {
         let close = HeaderValue::from_static("close");

@@ -27,6 +27,7 @@ pub(super) fn advertise(admin: SocketAddr, state_dir: &Path) {
         )?)
     };
     if matches!(Token::from_environment(), Ok(None))
+        && state_dir != Path::new(SYSTEM_STATE)
         && let Err(error) = write_link()
     {
         tracing::debug!(%error, "cannot leave a link to the token");
