@@ -59,6 +59,12 @@ async fn every_documented_path_exists_and_those_under_v1_need_the_token() {
     assert_eq!(rig.gateway.backend(rig.backend(0)).await["state"], "active");
     assert!(!rig.gateway.log().contains(TOKEN));
 
+    let operations = paths
+        .values()
+        .flat_map(|item| item.as_object().unwrap().values());
+    for response in operations.flat_map(|it| it["responses"].as_object().unwrap().values()) {
+        assert!(response["description"].is_string(), "{response}");
+    }
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} dangles");

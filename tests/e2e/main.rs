@@ -1,6 +1,8 @@
 //! End-to-end tests of the real binary.
 
+mod api;
 mod backend_drain;
+mod cli;
 mod demo;
 mod discovery;
 mod dubbo_faults;
@@ -12,13 +14,17 @@ mod java;
 mod kernel;
 mod notices;
 mod overload;
+mod page;
 mod pools;
 mod qos;
 mod registry;
 mod registry_java;
 mod reload;
+mod roll;
 mod samples;
+mod shipped;
 mod soak;
 mod stop;
 mod tcp_proxy;
 mod upgrade;
+mod wrap;

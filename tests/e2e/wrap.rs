@@ -9,7 +9,10 @@ use std::{
 };
 
 use ebbgate::demo::{Call, Client, Protocol};
-use ebbgate_tests::{Gateway, Process, Rig, Signal, eventually, free_address, run, soon};
+use ebbgate_tests::{
+    Gateway, Process, Rig, Signal, eventually, free_address, run, soon,
+    store::{Kind, Server},
+};
 
 /// The sample provider, in a script of [`wrap`].
 const PROVIDER: &str = r#""$EBBGATE" demo provider --protocol dubbo --listen "$ADDRESS""#;
@@ -170,6 +173,51 @@ async fn an_operators_drain_outlasts_a_restart() {
     let _again = Process::spawn(&mut wrap(gateway, address, &[], &script));
     gateway.await_backend(address, "pools", vec!["back"]).await;
     assert_eq!(gateway.backend(address).await["state"], "drained");
+}
+
+#[tokio::test]
+async fn with_etcd_it_registers_and_is_drained_before_it_withdraws() {
+    let Some(etcd) = Server::start(Kind::Etcd).await else {
+        return;
+    };
+    let discovery = format!(
+        "pool.back.discovery = {{ {}, prefix = '/orders' }}",
+        etcd.keys()
+    );
+    let rig = Rig::start(Protocol::Dubbo, 1, &discovery).await;
+    let (gateway, address) = (&rig.gateway, free_address());
+    let registry = format!("--etcd=http://{}", etcd.address);
+    let listen = address.to_string();
+    let mut command = gateway.command(&[
+        "wrap",
+        "--address",
+        &listen,
+        &registry,
+        "--etcd-prefix=/orders",
+        "--",
+    ]);
+    command.arg(&gateway.binary).args([
+        "demo",
+        "provider",
+        "--protocol=dubbo",
+        "--listen",
+        &listen,
+    ]);
+    command.stderr(std::process::Stdio::null());
+
+    // The second round shows that the first left no drain behind.
+    for round in 1..=2 {
+        let mut wrapped = Process::spawn(&mut command);
+        gateway.await_backend(address, "state", "active").await;
+        wrapped.signal(Signal::TERM);
+        assert!(wrapped.wait().await.success());
+        assert_eq!(
+            gateway.metric("ebbgate_drains_total", "clean").await,
+            f64::from(round)
+        );
+        assert_eq!(etcd.list("/orders").await, [""; 0]);
+        eventually("it to leave", async || !is_listed(gateway, address).await).await;
+    }
 }
 
 #[tokio::test]

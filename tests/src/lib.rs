@@ -1,6 +1,7 @@
 //! What the end-to-end tests and the benchmark need to run the real binary.
 
 mod api;
+mod browser;
 mod certificate;
 pub mod dubbo;
 mod etcd;
@@ -17,6 +18,7 @@ mod wait;
 mod zookeeper;
 
 pub use api::{Api, Response, TOKEN};
+pub use browser::Browser;
 pub use certificate::Certificate;
 pub use gateway::{Gateway, Output, binary, run};
 pub use ports::free_address;
