@@ -99,8 +99,9 @@ impl Bench {
         }
         let proxy = Proxy::start(peer, site, &self.machine).await?;
         if let Some(gateway) = proxy.gateway() {
-            let kernel = &gateway.status().await["kernel"];
-            self.report.describe("kernel programs", kernel);
+            let kernel = &gateway.status().await["kernel"]["mode"];
+            self.report
+                .describe("kernel programs", kernel.as_str().unwrap_or_default());
         }
         Ok(Some(proxy))
     }

@@ -9,7 +9,7 @@ use ebbgate_tests::Certificate;
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::bench::Bench;
-use crate::machine::cpu_time;
+use crate::machine::{cpu_time, private_memory};
 use crate::proxy::Peer::{Envoy, Haproxy, Nginx};
 use crate::proxy::{Proxy, Site};
 use crate::report::Target::{self, BestPeer, Share};
@@ -127,6 +127,8 @@ pub(crate) struct Turn {
     pub(crate) micros_per_call: f64,
     pub(crate) calls_per_second: f64,
     pub(crate) failed: usize,
+    /// Private bytes at its end, with every link still open.
+    pub(crate) memory: u64,
 }
 
 impl Turn {
@@ -144,6 +146,7 @@ impl Turn {
         tokio::time::sleep(duration).await;
         load.advance(1).await;
         let after = mark(&load);
+        let memory = private_memory(pids);
         let report = load.stop().await;
         let calls = (after.0 - before.0) as f64;
         ensure!(
@@ -155,6 +158,7 @@ impl Turn {
             micros_per_call: (after.1 - before.1).as_secs_f64() * 1e6 / calls,
             calls_per_second: calls / (after.2 - before.2).as_secs_f64(),
             failed: report.failures.len(),
+            memory,
         })
     }
 }

@@ -13,6 +13,8 @@ mod operator;
 mod plot;
 mod proxy;
 mod report;
+mod scale;
+mod shutdown;
 
 use anyhow::Result;
 use clap::Parser;
@@ -33,7 +35,9 @@ async fn measure(bench: &mut Bench) -> Result<()> {
     cost::run(bench).await?;
     latency::run(bench).await?;
     memory::run(bench).await?;
+    scale::run(bench).await?;
     kernel::run(bench).await?;
     fleet::run(bench).await?;
-    control::run(bench).await
+    control::run(bench).await?;
+    shutdown::run(bench).await
 }

@@ -31,7 +31,14 @@ pub(crate) const LINTS: &[Need] = &[
     ("shellcheck", "shellcheck"),
 ];
 
-pub(crate) const BENCHMARKS: &[Need] = &[("haproxy", "haproxy"), ("etcd", "etcd-server")];
+pub(crate) const BENCHMARKS: &[Need] = &[
+    ("haproxy", "haproxy"),
+    ("etcd", "etcd-server"),
+    ("javac", "default-jdk-headless"),
+    ("mvn", "maven"),
+    ("/usr/share/java/zookeeper.jar", "zookeeper"),
+    ("ip", "iproute2"),
+];
 
 pub(crate) fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
     let missing = needs.iter().filter(|(program, _)| !is_installed(program));

@@ -176,6 +176,10 @@ impl Caller {
     }
 
     async fn call_until_stopped(&mut self) {
+        // Staggered, so that many clients do not overflow an accept queue.
+        self.stop
+            .run_until_cancelled(sleep_until(self.due.into()))
+            .await;
         while !self.stop.is_cancelled() {
             match self.connect().await {
                 Ok(client) => self.use_link(client).await,

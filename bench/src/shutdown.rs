@@ -1,0 +1,174 @@
+//! Stopping a Java Dubbo provider under load: from the decision to its exit, by a drain and by
+//! Dubbo's own means, which go through ZooKeeper with no gateway.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ebbgate::config::ProviderQos;
+use ebbgate::demo::{Protocol, millis};
+use ebbgate::proxy::dubbo::qos_command;
+use ebbgate_tests::java::{self, Java, Server, Shape};
+use ebbgate_tests::store::{self, Kind};
+use ebbgate_tests::{Gateway, Process, Signal, config, eventually, free_address};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::bench::Bench;
+use crate::proxy::Peer;
+use crate::report::Target::{AtMost, Share};
+
+/// `dubbo.service.shutdown.wait`, in milliseconds: Dubbo's default, and one that only a drain
+/// makes safe.
+const WAITS: [(&str, u32); 2] = [("default-wait", 10_000), ("short-wait", 100)];
+/// Dubbo registers no loopback address, so the namespace gets one of its own, on a cable to itself.
+const NETWORK: &str = "ip link set lo up && ip link add near type veth peer name far \
+    && ip address add 10.99.0.1/24 dev near && ip link set near up && ip link set far up";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Drain,
+    Term,
+    Offline,
+}
+
+pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
+    if !bench.wants("shutdown/java") {
+        return Ok(());
+    }
+    if !rustix::process::geteuid().is_root() || !store::is_installed(Kind::ZooKeeper) {
+        let row = bench.row("shutdown/java", "ms");
+        row.note(Peer::Direct, "needs root and ZooKeeper");
+        return Ok(());
+    }
+    java::build();
+    let _inside = Namespace::enter().await?;
+    let zookeeper = store::Server::start(Kind::ZooKeeper)
+        .await
+        .context("no ZooKeeper")?;
+    let mut survivor = jvm(bench, zookeeper.address).provider(free_address());
+    // Each stop takes seconds, so there is one round for every three of the other cases.
+    for _ in 0..bench.options.rounds.div_ceil(3) {
+        for (wait_name, wait) in WAITS {
+            for method in [Method::Drain, Method::Term, Method::Offline] {
+                let stop = stop_one(bench, zookeeper.address, &mut survivor, wait, method).await?;
+                record(bench, wait_name, method, stop);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Returns the milliseconds to the provider's exit, and the calls that failed.
+async fn stop_one(
+    bench: &Bench,
+    zookeeper: SocketAddr,
+    survivor: &mut Server,
+    wait: u32,
+    method: Method,
+) -> Result<(f64, usize)> {
+    let qos = free_address();
+    let java = jvm(bench, zookeeper).property("dubbo.service.shutdown.wait", wait);
+    let mut doomed = java.qos(qos.port()).provider(free_address());
+    let consumer = jvm(bench, zookeeper).consumer();
+    survivor.ready().await;
+    doomed.ready().await;
+    let (mut gateway, mut target) = (None, "registry".to_owned());
+    if method == Method::Drain {
+        let (listen, backends) = (free_address(), [survivor.address, doomed.address]);
+        let settings = "workers = 1\npool.back.check_timeout = '10s'";
+        let mut prepared = Gateway::prepare(&config(Protocol::Dubbo, listen, &backends, settings));
+        prepared.wrapper = bench.machine.pin(1);
+        prepared.launch().await;
+        (gateway, target) = (Some(prepared), format!("dubbo://{listen}"));
+    }
+    let mut job = consumer.load(&target, Shape::Unary).await;
+    for _ in 0..10 {
+        job.served_by(survivor.address).await;
+        job.served_by(doomed.address).await;
+    }
+
+    let decided = Instant::now();
+    if let Some(gateway) = &gateway {
+        gateway.drain(doomed.address, "").await.verdict("clean");
+    } else if method == Method::Offline {
+        let at = ProviderQos {
+            port: Some(qos.port()),
+            port_offset: None,
+        };
+        let answer = qos_command(doomed.address, at, "offline").await?;
+        ensure!(answer == "OK", "QoS offline said {answer:?}");
+    }
+    doomed.process().signal(Signal::TERM);
+    doomed.process().wait().await;
+    let took = millis(decided.elapsed());
+    // Calls may go on failing until the consumer has caught up.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    Ok((took, job.stop().await.failures.len()))
+}
+
+fn record(bench: &mut Bench, wait: &str, method: Method, (took, failed): (f64, usize)) {
+    let (peer, rows) = match method {
+        Method::Drain => (Peer::Ebbgate, &["term", "offline-then-term"][..]),
+        Method::Term => (Peer::Direct, &["term"][..]),
+        Method::Offline => (Peer::Direct, &["offline-then-term"][..]),
+    };
+    for row in rows {
+        let name = format!("shutdown/java/{wait}/{row}");
+        bench.row(&name, "ms").add(peer, [took]);
+        let failures = bench
+            .row(&format!("{name}/failed"), "calls")
+            .percentile(100.0);
+        failures.targets(&[AtMost(0.0)]).add(peer, [failed as f64]);
+    }
+    if matches!(
+        (method, wait),
+        (Method::Drain, "short-wait") | (Method::Term, "default-wait")
+    ) {
+        let row = bench.row("shutdown/java/drain-and-short-wait-against-default", "ms");
+        row.targets(&[Share(0.2, Peer::Direct)]).add(peer, [took]);
+    }
+}
+
+fn jvm(bench: &Bench, zookeeper: SocketAddr) -> Java {
+    let both_cores = bench.machine.pin(2);
+    let mut wrapper = Command::new(&both_cores[0]);
+    wrapper.args(&both_cores[1..]);
+    Java::new()
+        .under(wrapper)
+        .registry(format!("zookeeper://{zookeeper}"))
+        .property("dubbo.provider.warmup", 0)
+}
+
+/// While this lives, the main thread and the processes that it starts are in a network namespace
+/// of their own, which reaches nothing else.
+struct Namespace {
+    outside: File,
+}
+
+impl Namespace {
+    async fn enter() -> Result<Self> {
+        let outside = File::open("/proc/thread-self/ns/net")?;
+        let own = std::fs::read_link("/proc/thread-self/ns/net")?;
+        let founder = Process::spawn(Command::new("unshare").args(["--net", "sleep", "60"]));
+        let path = format!("/proc/{}/ns/net", founder.pid());
+        let is_new = async || std::fs::read_link(&path).is_ok_and(|it| it != own);
+        eventually("a network namespace", is_new).await;
+        move_into_link_name_space(File::open(path)?.as_fd(), Some(LinkNameSpaceType::Network))?;
+        let this = Self { outside };
+        let configured = Command::new("sh").args(["-c", NETWORK]).status()?;
+        ensure!(
+            configured.success(),
+            "cannot set up the namespace's network"
+        );
+        Ok(this)
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        let _ = move_into_link_name_space(self.outside.as_fd(), Some(LinkNameSpaceType::Network));
+    }
+}
