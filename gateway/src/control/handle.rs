@@ -245,8 +245,12 @@ impl Control {
     }
 
     pub(super) fn tell(&self, command: impl FnOnce(&mut Task) + Send + 'static) {
+        self.send(Command::Run(Box::new(command)));
+    }
+
+    pub(super) fn send(&self, command: Command) {
         // The task ends only with the process.
-        _ = self.commands.send(Box::new(command));
+        _ = self.commands.send(command);
     }
 
     /// Returns after the command's effects have been published, since the task shares this thread.

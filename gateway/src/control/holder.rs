@@ -4,7 +4,7 @@ use std::{future::pending, net::SocketAddr, sync::Arc, time::Instant};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Census, Control, Snapshot};
+use super::{Census, Control, Snapshot, task::Command};
 use crate::drain::{Check, Holder, Report};
 
 /// Makes its owner part of every verdict. Dropping it does not: silence is `unconfirmed`.
@@ -60,9 +60,7 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn report(&self, report: Report) {
-        let holder = self.holder;
-        self.control
-            .tell(move |task| task.handle_report(holder, report));
+        self.control.send(Command::Report(self.holder, report));
     }
 
     /// The backend sent READONLY.

@@ -8,6 +8,7 @@ mod health;
 mod holder;
 mod membership;
 mod memory;
+mod requests;
 mod setup;
 mod snapshot;
 mod succession;

@@ -2,9 +2,11 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    future::pending,
+    future::{pending, poll_fn},
+    mem,
     net::SocketAddr,
     sync::Arc,
+    task::{Context, Poll},
     time::Instant,
 };
 
@@ -14,26 +16,27 @@ use tokio::{
 };
 
 use super::{
-    Announce, Census, DrainRequest, Error, Event, Intent, Judgement, ListenerEntry, ListenerSetup,
-    PoolView, Setup, Snapshot,
+    Census, Event, Intent, Judgement, ListenerEntry, ListenerSetup, PoolView, Setup, Snapshot,
     disk::Draft,
     event,
     health::Checkers,
-    membership::{Amendment, Membership},
+    membership::Membership,
+    requests::Waiting,
     succession::{Owed, Role},
 };
 use crate::{
     config::WhenEmpty,
     drain::{
-        Blocker, Core, Holder, Layout, Name, Order, Outcome, PoolLayout, Reason, Report, State,
-        Subject, Until, Verdict,
+        Core, Holder, Layout, Name, Order, PoolLayout, Reason, Report, State, Subject, Until,
+        Verdict,
     },
     pool::Member,
 };
 
-const VERDICTS_KEPT: usize = 50;
-
-pub(super) type Command = Box<dyn FnOnce(&mut Task) + Send>;
+pub(super) enum Command {
+    Report(Holder, Report),
+    Run(Box<dyn FnOnce(&mut Task) + Send>),
+}
 pub(super) type Observer = Box<dyn FnMut(&Arc<Snapshot>) + Send>;
 
 /// Where the task's decisions go.
@@ -51,23 +54,14 @@ pub(super) struct Task {
     pub(super) setup: Setup,
     /// With those that left the configuration and are still draining.
     listeners: BTreeMap<Name, Arc<ListenerSetup>>,
-    pools: BTreeMap<Name, Arc<PoolView>>,
+    pub(super) pools: BTreeMap<Name, Arc<PoolView>>,
     pub(super) membership: Membership,
     pub(super) waiting: BTreeMap<Subject, Waiting>,
+    pub(super) unannounced: Vec<(Subject, String, Verdict)>,
     pub(super) checkers: Checkers,
     pub(super) outlets: Outlets,
     pub(super) role: Role,
     pub(super) may_accept: bool,
-}
-
-/// Those who asked for one subject's verdict.
-#[derive(Default)]
-pub(super) struct Waiting {
-    replies: Vec<oneshot::Sender<Verdict>>,
-    /// Set if the verdict is to be announced.
-    pub(super) by: Option<String>,
-    /// The pools that the backend leaves once it has drained.
-    pub(super) leaves: Vec<Name>,
 }
 
 impl Task {
@@ -82,6 +76,7 @@ impl Task {
             pools: BTreeMap::new(),
             membership: Membership::default(),
             waiting: BTreeMap::new(),
+            unannounced: Vec::new(),
             checkers,
             outlets,
             role: Role::Standby,
@@ -110,9 +105,19 @@ impl Task {
                 () = timer => self.core.handle_timeout(Instant::now()),
             }
             self.deliver_verdicts();
+            let only_reports = batch
+                .iter()
+                .all(|command| matches!(command, Command::Report(..)));
             for command in batch.drain(..) {
-                command(&mut self);
+                match command {
+                    Command::Report(holder, report) => self.handle_report(holder, report),
+                    Command::Run(command) => command(&mut self),
+                }
                 self.deliver_verdicts();
+            }
+            if only_reports && !self.unannounced.is_empty() {
+                // The operator hears first. Logging and publishing still come before their next request.
+                let_others_run().await;
             }
         }
     }
@@ -163,119 +168,7 @@ impl Task {
         self.refresh(pool);
     }
 
-    pub(super) fn join(
-        &mut self,
-        pool: &Name,
-        address: SocketAddr,
-        weight: u32,
-    ) -> Result<(), Error> {
-        self.setup
-            .pools
-            .get(pool)
-            .ok_or_else(|| Error::UnknownPool(pool.clone()))?;
-        if let Some(listener) = self.setup.config.looping_listener(pool, address) {
-            return Err(Error::Invalid(format!(
-                "{address} is this gateway's own listener {listener}, so calls would loop"
-            )));
-        }
-        if address.port() == 0 || address.ip().is_unspecified() {
-            return Err(Error::Invalid(format!(
-                "{address} cannot be dialled; give the backend's own address and port"
-            )));
-        }
-        self.membership
-            .amend(pool, address, Amendment::Joined { weight });
-        self.refresh(pool);
-        Ok(())
-    }
-
-    pub(super) fn drain(
-        &mut self,
-        request: DrainRequest,
-    ) -> Result<Vec<oneshot::Receiver<Verdict>>, Error> {
-        let DrainRequest {
-            subjects,
-            order,
-            by,
-            announce,
-        } = request;
-        let now = Instant::now();
-        for subject in &subjects {
-            self.admit(subject, order.reason == Reason::Fleet, now)?;
-        }
-        self.core.handle_drain(&subjects, order, now)?;
-        let wait = |subject: Subject| {
-            let (reply, verdict) = oneshot::channel();
-            let waiting = self.waiting.entry(subject.clone()).or_default();
-            waiting.replies.retain(|reply| !reply.is_closed());
-            waiting.replies.push(reply);
-            if announce == Announce::Yes {
-                waiting.by = Some(by.clone());
-            }
-            _ = self.outlets.events.send(Event::Drain {
-                subject,
-                by: by.clone(),
-                timeout_ms: order.timeout.as_millis() as u64,
-            });
-            verdict
-        };
-        Ok(subjects.into_iter().map(wait).collect())
-    }
-
-    /// Drains a backend and then takes it out of a pool.
-    pub(super) fn leave(
-        &mut self,
-        pool: &Name,
-        address: SocketAddr,
-        request: DrainRequest,
-    ) -> Result<Vec<oneshot::Receiver<Verdict>>, Error> {
-        let view = self
-            .pools
-            .get(pool)
-            .ok_or_else(|| Error::UnknownPool(pool.clone()))?;
-        view.member(address).ok_or_else(|| Error::NotAMember {
-            pool: pool.clone(),
-            address,
-        })?;
-        if let Some((other, _)) = self
-            .pools
-            .iter()
-            .find(|(name, other)| *name != pool && other.member(address).is_some())
-        {
-            let (reply, verdict) = oneshot::channel();
-            _ = reply.send(Verdict::unconfirmed(Blocker::new(
-                "proxy",
-                format!("it has left pool {pool}, but still serves pool {other}"),
-            )));
-            self.membership.amend(pool, address, Amendment::Left);
-            self.refresh(pool);
-            return Ok(vec![verdict]);
-        }
-        let order = Order {
-            until: Until::Gone,
-            ..request.order
-        };
-        let verdicts = self.drain(DrainRequest { order, ..request })?;
-        self.waiting
-            .entry(Subject::Backend(address))
-            .or_default()
-            .leaves
-            .push(pool.clone());
-        Ok(verdicts)
-    }
-
-    pub(super) fn resume(&mut self, subjects: &[Subject], lifted: &[Reason]) -> Result<(), Error> {
-        let now = Instant::now();
-        subjects
-            .iter()
-            .try_for_each(|subject| self.admit(subject, false, now))?;
-        subjects
-            .iter()
-            .for_each(|subject| self.core.handle_resume(subject, lifted, now));
-        Ok(())
-    }
-
-    pub(super) fn handle_report(&mut self, holder: Holder, report: Report) {
+    fn handle_report(&mut self, holder: Holder, report: Report) {
         match &self.role {
             Role::Retired(owed) => _ = owed.send(Owed::Report(holder, report)),
             _ => self.core.handle_report(holder, report, Instant::now()),
@@ -296,51 +189,7 @@ impl Task {
         self.core.remove_holder(holder, Instant::now());
     }
 
-    pub(super) fn announce(&mut self, subject: Subject, by: String, verdict: Verdict) {
-        let judgement = Judgement::record(subject, by, verdict);
-        self.verdicts.truncate(VERDICTS_KEPT - 1);
-        self.verdicts.push_front(judgement.clone());
-        _ = self.outlets.events.send(Event::Verdict(judgement));
-    }
-
-    /// Refuses a subject that nobody has listed, since a verdict on a typo would be false comfort.
-    fn admit(&mut self, subject: &Subject, even_unlisted: bool, now: Instant) -> Result<(), Error> {
-        match subject {
-            _ if self.core.knows(subject) => {}
-            Subject::Backend(address) if even_unlisted => self.core.introduce(*address, now),
-            _ => return Err(Error::UnknownSubject(subject.clone())),
-        }
-        Ok(())
-    }
-
-    fn deliver_verdicts(&mut self) {
-        while let Some((subject, verdict)) = self.core.poll_verdict() {
-            let Some(Waiting {
-                replies,
-                by,
-                leaves,
-            }) = self.waiting.remove(&subject)
-            else {
-                continue;
-            };
-            if let Subject::Backend(address) = subject
-                && verdict.outcome != Outcome::Cancelled
-            {
-                for pool in leaves {
-                    self.membership.amend(&pool, address, Amendment::Left);
-                    self.refresh(&pool);
-                }
-            }
-            replies
-                .into_iter()
-                .for_each(|reply| _ = reply.send(verdict.clone()));
-            if let Some(by) = by {
-                self.announce(subject, by, verdict);
-            }
-        }
-    }
-
-    fn refresh(&mut self, pool: &Name) {
+    pub(super) fn refresh(&mut self, pool: &Name) {
         if let Some(view) = self.pools.get_mut(pool) {
             *view = Arc::new(self.membership.view(&view.setup));
             self.lay_out();
@@ -390,6 +239,9 @@ impl Task {
             self.deliver_verdicts();
             self.publish();
         }
+        for (subject, by, verdict) in mem::take(&mut self.unannounced) {
+            self.announce(subject, by, verdict);
+        }
     }
 
     fn publish(&mut self) {
@@ -435,4 +287,17 @@ impl Task {
             self.lay_out();
         }
     }
+}
+
+/// Goes behind the tasks that are ready now. Tokio's `yield_now` would also let new I/O go first.
+async fn let_others_run() {
+    let mut queued = false;
+    let step = |cx: &mut Context<'_>| {
+        if mem::replace(&mut queued, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    };
+    poll_fn(step).await;
 }
