@@ -11,6 +11,8 @@ pub mod demo;
 pub mod discovery;
 pub mod drain;
 pub mod fleet;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod kernel;
 pub mod lifecycle;
 pub mod pool;

@@ -2,6 +2,7 @@
 
 mod dist;
 mod ebpf;
+mod fuzz;
 mod lint;
 mod peers;
 mod setup;
@@ -40,6 +41,14 @@ enum Task {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Fuzz each parser in turn. An input that fails is kept in target/corpus
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 600)]
+        seconds: u64,
+        /// Only these targets
+        targets: Vec<String>,
+    },
     /// Build a Debian package and a tarball, into target/dist
     Dist {
         /// Package this binary, instead of a new release build
@@ -68,6 +77,7 @@ fn main() -> Result<()> {
         Task::Lint => setup::install(sh, setup::LINTS).and_then(|()| lint::all(sh)),
         Task::Test { args } => test(sh, &args),
         Task::Soak { seconds, seed } => soak(sh, seconds, seed),
+        Task::Fuzz { seconds, targets } => fuzz::run(sh, &target_directory(sh), seconds, targets),
         Task::Dist { binary } => setup::install(sh, dist::NEEDS)
             .and_then(|()| dist::build(sh, target_directory(sh).as_ref(), binary)),
         Task::Bench { args } => bench(sh, &args),

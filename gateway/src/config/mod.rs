@@ -223,15 +223,16 @@ static MEMORY: LazyLock<Option<u64>> = LazyLock::new(|| {
 
 impl Default for Limits {
     fn default() -> Self {
+        let memory = MEMORY.unwrap_or(u64::MAX);
         Self {
-            connections: 100_000,
+            connections: (memory / (16 << 10)).min(100_000) as usize,
             calls_per_link: 10_000,
             payload: ByteSize::mib(8),
             header: ByteSize::kib(64),
             replay: ByteSize::kib(64),
             buffered_per_link: ByteSize::mib(64),
             // The rest is for links, the allocator's slack and the kernel's socket buffers.
-            buffered: ByteSize::b(MEMORY.unwrap_or(u64::MAX) / 4).min(ByteSize::gib(2)),
+            buffered: ByteSize::b(memory / 4).min(ByteSize::gib(2)),
             queued: 10_000,
         }
     }

@@ -15,6 +15,8 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+#[cfg(feature = "fuzz")]
+pub(crate) use self::upgrade::fuzz;
 use self::{
     gateway::Gateway,
     signals::{Signals, Wish},

@@ -25,3 +25,5 @@ pub use self::{
     probe::probe,
     workers::Workers,
 };
+#[cfg(feature = "fuzz")]
+pub(crate) use self::{http::fuzz as fuzz_http, tcp::fuzz as fuzz_tcp};

@@ -64,13 +64,7 @@ impl Channel {
         message: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<()> {
-        let mut encoded = Vec::new();
-        let mut serializer = rmp_serde::Serializer::new(&mut encoded)
-            .with_struct_map()
-            .with_human_readable();
-        message
-            .serialize(&mut serializer)
-            .map_err(io::Error::other)?;
+        let encoded = encode(message)?;
         let spill = (encoded.len() > LONGEST_INLINE)
             .then(|| spill(&encoded))
             .transpose()?;
@@ -142,6 +136,17 @@ impl Channel {
             Ok((packet, descriptors))
         }
     }
+}
+
+/// Fields go by name, so that a newer release can add some.
+pub(super) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut serializer = rmp_serde::Serializer::new(Vec::new())
+        .with_struct_map()
+        .with_human_readable();
+    message
+        .serialize(&mut serializer)
+        .map_err(io::Error::other)?;
+    Ok(serializer.into_inner())
 }
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {

@@ -16,6 +16,8 @@
 mod channel;
 mod elder;
 mod elders;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod message;
 mod predecessor;
 mod successor;

@@ -9,6 +9,8 @@ mod caller;
 mod check;
 pub mod codec;
 mod consumer;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod inbox;
 mod line;
 mod outbox;

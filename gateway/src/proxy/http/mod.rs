@@ -17,6 +17,8 @@ mod routes;
 mod upload;
 mod wire;
 
+#[cfg(feature = "fuzz")]
+pub(crate) use self::back::fuzz;
 pub(super) use self::{
     back::Links,
     check::{check_grpc, check_path},

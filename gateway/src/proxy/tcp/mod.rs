@@ -1,6 +1,8 @@
 //! The TCP proxy: opaque bytes, with each half closing on its own.
 
 mod flow;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod websocket;
 
 use std::{

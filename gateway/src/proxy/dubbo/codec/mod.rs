@@ -20,3 +20,13 @@ pub use event::{Event, event_frame, heartbeat_reply};
 pub use header::{BadMagic, HEADER_LEN, Header, MAX_PAYLOAD, Serialization, status};
 pub use reply::{error_message, error_reply, never_ran, reply_string, string_reply};
 pub use request::{Call, Invocation, has_callback, request_frame};
+
+/// Every frame captured from Java, with its name.
+#[cfg(any(test, feature = "fuzz"))]
+pub(super) fn captures() -> impl Iterator<Item = (&'static str, Vec<u8>)> {
+    include_str!("captured.txt").lines().skip(1).map(|line| {
+        let (name, hex) = line.rsplit_once(' ').unwrap();
+        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        (name, (0..hex.len()).step_by(2).map(byte).collect())
+    })
+}

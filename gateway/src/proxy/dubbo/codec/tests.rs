@@ -16,15 +16,6 @@ const ECHO: Call<'_> = Call {
     two_way: true,
 };
 
-/// Every frame captured from Java, with its name.
-fn captures() -> impl Iterator<Item = (&'static str, Vec<u8>)> {
-    include_str!("captured.txt").lines().skip(1).map(|line| {
-        let (name, hex) = line.rsplit_once(' ').unwrap();
-        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-        (name, (0..hex.len()).step_by(2).map(byte).collect())
-    })
-}
-
 fn captured(serialization: Serialization, name: &str) -> Vec<u8> {
     let name = format!("{serialization} {name}");
     captures().find(|(found, _)| *found == name).unwrap().1

@@ -1,6 +1,8 @@
 //! The links to backends, and one attempt's exchange over one of them.
 
 mod codec;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod http1;
 mod http2;
 mod idle;
