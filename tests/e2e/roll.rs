@@ -102,7 +102,7 @@ async fn a_failed_command_stops_it_with_the_rest_untouched() {
     let output = roll(&rig, &[], &["test", "{address}", "!=", &second]).await;
     assert_eq!(output.code, Some(1), "{output:?}");
     assert!(
-        output.stderr.contains("1 rolled and 1 backend untouched"),
+        output.stderr.contains("after 1 of 3 backends"),
         "{output:?}"
     );
     assert!(
@@ -124,7 +124,10 @@ async fn a_backend_that_does_not_come_back_goes_first_and_stays_drained() {
         output.code == Some(1) && output.stderr.contains("is not healthy"),
         "{output:?}"
     );
-    assert!(output.stderr.contains("2 backends untouched"), "{output:?}");
+    assert!(
+        output.stderr.contains("after 0 of 3 backends"),
+        "{output:?}"
+    );
     rig.gateway
         .await_backend(rig.backend(2), "state", "drained")
         .await;

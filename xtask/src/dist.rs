@@ -10,7 +10,7 @@ use crate::setup::Need;
 pub(crate) const NEEDS: &[Need] = &[("dpkg-shlibdeps", "dpkg-dev")];
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const MAINTAINER: &str = "The ebbgate maintainers <maintainers@ebbgate.invalid>";
+const MAINTAINER: &str = "The ebbgate contributors <maintainers@ebbgate.invalid>";
 
 const MANUAL: [&str; 7] = [
     "README.md",

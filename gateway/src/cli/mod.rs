@@ -45,7 +45,7 @@ enum Command {
     Leave(drain::Leave),
     Reload(manage::Reload),
     Upgrade(manage::Upgrade),
-    Wrap(wrap::Wrap),
+    Wrap(Box<wrap::Wrap>),
     Roll(roll::Roll),
     #[command(flatten)]
     Describe(describe::Describe),

@@ -120,7 +120,8 @@ impl Rollout {
         let mut order: Vec<_> = members.keys().copied().collect();
         order.sort_by_key(|address| !members[address].is_unhealthy);
 
-        let (mut rolled, mut reached) = (0, 0);
+        let total = count(order.len() as u64, "backend");
+        let mut rolled = 0;
         for batch in order.chunks(self.roll.batch.get()) {
             let members = self.members().await?;
             let (due, skipped): (Vec<_>, Vec<_>) = (batch.iter())
@@ -129,28 +130,25 @@ impl Rollout {
                 self.say(address, "skipped: it is drained, or has left the pool");
             }
             let steps = self.batch(&due).await;
-            reached += batch.len();
             rolled += steps.iter().filter(|step| step.rolled).count();
             if self.roll.json {
                 (steps.iter()).for_each(|step| print::line(serde_json::json!(step)));
             }
             if let Some(failed) = steps.iter().find(|step| step.error.is_some()) {
                 let label = style("error:").for_stderr().red().bold();
-                let untouched = count((order.len() - reached) as u64, "backend");
                 for step in &steps {
                     if let Some(error) = &step.error {
                         print::note(format_args!("{label} {}: {error}", step.address));
                     }
                 }
                 print::note(format_args!(
-                    "stopped, with {rolled} rolled and {untouched} untouched"
+                    "stopped after {rolled} of {total}; the rest are untouched"
                 ));
                 let unfit = failed.drain.as_ref().filter(|it| !self.accepts(it));
                 return Ok(unfit.map_or(ExitCode::FAILURE, |it| exit_code(it.outcome)));
             }
         }
         if !self.roll.json {
-            let total = count(order.len() as u64, "backend");
             print::line(format_args!("rolled {rolled} of {total} in pool {pool}"));
         }
         Ok(ExitCode::SUCCESS)
