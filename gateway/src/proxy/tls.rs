@@ -35,6 +35,8 @@ pub fn server_config(tls: &ServerTls, alpn: &[&[u8]]) -> Result<Arc<ServerConfig
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(ByName(keys)));
+    // Tickets need no cache, which the workers would have to share.
+    config.ticketer = aws_lc_rs::Ticketer::new()?;
     config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(Arc::new(config))
 }

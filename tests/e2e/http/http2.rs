@@ -5,7 +5,7 @@ use ebbgate::demo::{Load, Protocol, Protocol::Http1, Protocol::Http2};
 use ebbgate_tests::{Rig, for_protocols, provider};
 use h2::Reason;
 
-use super::peers::{Frame, Stage, Streams, head_of, read, text_of};
+use super::peers::{Frame, GET, Stage, Streams, head_of, read, text_of};
 
 for_protocols!(large_bodies_pass_from_either_version_to_a_backend_of: http1, http2);
 async fn large_bodies_pass_from_either_version_to_a_backend_of(protocol: Protocol) {
@@ -39,6 +39,32 @@ async fn a_request_is_framed_anew_for_an_http1_backend() {
     backend.send("HTTP/1.0 200 OK\r\n\r\nuntil the close").await;
     drop(backend);
     assert_eq!(text_of(response).await, "until the close");
+}
+
+#[tokio::test]
+async fn a_body_of_known_length_is_whole_for_an_http1_client_only_when_its_stream_has_ended() {
+    let mut stage = Stage::start(Http2, 1, "").await;
+    for ends in [true, false] {
+        let mut client = stage.ask(GET).await;
+        let head = http::Response::builder()
+            .header("content-length", 2)
+            .body(());
+        let mut body = stage
+            .stream()
+            .await
+            .respond
+            .send_response(head.unwrap(), false)
+            .unwrap();
+        body.send_data(Bytes::from("ok"), false).unwrap();
+        client.head().await;
+        if ends {
+            body.send_data(Bytes::new(), true).unwrap();
+            assert_eq!(client.take(2).await, b"ok");
+        } else {
+            body.send_reset(Reason::INTERNAL_ERROR);
+            client.rest().await.unwrap_err();
+        }
+    }
 }
 
 #[tokio::test]

@@ -125,7 +125,7 @@ async fn stalled_readers_starve_nobody_and_are_bounded() {
 }
 
 #[tokio::test]
-async fn a_client_that_keeps_cancelling_is_moved_off_the_shared_link() {
+async fn a_client_that_keeps_cancelling_or_sends_a_large_head_is_kept_off_the_shared_link() {
     let mut stage = Stage::start(Http2, 1, "").await;
     let client = Streams::connect(stage.rig.address).await;
     let mut links = Vec::new();
@@ -139,6 +139,11 @@ async fn a_client_that_keeps_cancelling_is_moved_off_the_shared_link() {
     let _other = Streams::connect(stage.rig.address).await.post("/", &[], "");
     assert_eq!(stage.stream().await.peer, links[0]);
     assert_ne!(links[39], links[0]);
+    let _large =
+        Streams::connect(stage.rig.address)
+            .await
+            .post("/", &[("x", &"x".repeat(9000))], "");
+    assert_ne!(stage.stream().await.peer, links[0]);
 }
 
 #[tokio::test]

@@ -62,22 +62,54 @@ impl Budget {
         self.meter.get() > self.limit || !self.meter.has_room(0)
     }
 
-    pub(super) fn charge(&self, bytes: Bytes) -> Chunk {
-        let cost = bytes.len() + OVERHEAD;
-        self.meter.set(self.meter.get() + cost);
-        Chunk {
-            bytes,
-            cost,
+    /// For something that can still be refused.
+    pub(super) fn admit(&self, cost: usize) -> Option<Charge> {
+        (self.meter.get() + cost <= self.limit && self.meter.has_room(cost))
+            .then(|| self.charge(cost))
+    }
+
+    pub(super) fn charge(&self, cost: usize) -> Charge {
+        let mut charge = Charge {
+            cost: 0,
             meter: self.meter.clone(),
+        };
+        charge.set(cost);
+        charge
+    }
+
+    pub(super) fn hold(&self, bytes: Bytes) -> Chunk {
+        Chunk {
+            charge: self.charge(bytes.len() + OVERHEAD),
+            bytes,
         }
+    }
+}
+
+/// Memory that counts against a [`Budget`] until this is dropped.
+pub(super) struct Charge {
+    cost: usize,
+    meter: Rc<Meter>,
+}
+
+impl Charge {
+    pub(super) fn set(&mut self, cost: usize) {
+        if cost != self.cost {
+            self.meter.set(self.meter.get() + cost - self.cost);
+            self.cost = cost;
+        }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
     }
 }
 
 /// Bytes that count against a [`Budget`] for as long as anything holds them, h2 included.
 pub(super) struct Chunk {
     pub(super) bytes: Bytes,
-    cost: usize,
-    meter: Rc<Meter>,
+    charge: Charge,
 }
 
 impl Buf for Chunk {
@@ -91,12 +123,6 @@ impl Buf for Chunk {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
-    }
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        self.meter.set(self.meter.get() - self.cost);
     }
 }
 
@@ -118,7 +144,7 @@ impl Inflow {
 
     pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, h2::Error>> {
         let bytes = match self.backlog.pop_front() {
-            Some(mut chunk) => std::mem::take(&mut chunk.bytes),
+            Some(chunk) => chunk.bytes,
             None => {
                 if let Some(error) = self.broken.take() {
                     return Poll::Ready(Err(*error));
@@ -144,7 +170,7 @@ impl Inflow {
             && let Poll::Ready(Some(arrival)) = self.stream.poll_data(cx)
         {
             match arrival {
-                Ok(bytes) => self.backlog.push_back(budget.charge(bytes)),
+                Ok(bytes) => self.backlog.push_back(budget.hold(bytes)),
                 Err(error) => self.broken = Some(Box::new(error)),
             }
         }
@@ -186,8 +212,8 @@ impl Outflow {
         match piece {
             Piece::Data(bytes) if bytes.is_empty() => Ok(()),
             Piece::Data(bytes) | Piece::Last(bytes) => {
-                let chunk = budget.charge(bytes);
-                self.queued += chunk.cost;
+                let chunk = budget.hold(bytes);
+                self.queued += chunk.charge.cost;
                 self.stream.send_data(chunk, is_final)
             }
             Piece::Trailers(trailers) => self.stream.send_trailers(trailers),

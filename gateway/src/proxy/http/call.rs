@@ -15,7 +15,7 @@ use http::{StatusCode, Version, request, response};
 
 use super::{
     back::{Exchange, Far, Leg},
-    body::Piece,
+    body::{Charge, Piece},
     caller::{Caller, Watch},
     failure::{Failure, Miss},
     grpc,
@@ -35,6 +35,9 @@ use crate::{
 /// How much of a path goes into a drain's blockers and the access log.
 const LONGEST_DETAIL: usize = 256;
 
+/// The memory that a call takes besides its head and its bodies.
+const FOOTPRINT: usize = 3 << 10;
+
 /// Dropping it cancels what is left of it, and counts it.
 pub(super) struct Call {
     pub(super) head: Head,
@@ -47,6 +50,8 @@ pub(super) struct Call {
     backend: Option<SocketAddr>,
     status: Option<StatusCode>,
     outcome: Outcome,
+    /// `None` if there was no room for it.
+    charge: Option<Charge>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,6 +96,8 @@ impl Call {
                 peer: client.origin.peer,
                 since,
             },
+            // The head is held as it came, and as it is sent.
+            charge: caller.budget.admit(FOOTPRINT + 2 * head.traits.size),
             head,
             backend: None,
             status: None,
@@ -156,6 +163,7 @@ impl Call {
         if let Some((status, cause)) = self.head.fault {
             return Err(Failure::Request(status, cause));
         }
+        self.charge.as_ref().ok_or(Failure::Overflow)?;
         let pool = self.pool.clone().ok_or(Failure::NoRoute)?;
         let mut attempts = Attempts::default();
         // What the client gets if no other backend can be tried.
@@ -229,9 +237,19 @@ impl Call {
             // Triple leaves out both an empty version and 1.0.0.
             Some(None) => lease(Some("")).or_else(|_| lease(Some("1.0.0"))),
         };
+        let is_plain_http =
+            pool.lists_services() && !self.head.traits.grpc && !self.head.traits.triple;
+        // Its path may be a REST mapping, and name no service.
+        let leased = leased.or_else(|refusal| {
+            if is_plain_http {
+                lease(None)
+            } else {
+                Err(refusal)
+            }
+        });
         let caller = &self.watch.caller;
         match leased {
-            Ok((upstream, lease)) => Ok((Far::backend(upstream, caller), Some(lease))),
+            Ok((upstream, lease)) => Ok((Far::backend(upstream, caller, &self.head), Some(lease))),
             Err(Refusal::Superseded) => Ok((Far::successor(caller), None)),
             Err(refusal) => Err(refusal),
         }

@@ -37,7 +37,7 @@ pub(super) enum Failure {
     Deadline,
     #[error("a drain's deadline has passed")]
     Cut,
-    #[error("too many bytes are waiting to be read")]
+    #[error("the gateway is holding too many bytes")]
     Overflow,
 }
 

@@ -40,6 +40,8 @@ pub(super) struct Traits {
     pub(super) last: bool,
     pub(super) expects_continue: bool,
     pub(super) takes_trailers: bool,
+    /// Of the target and the headers, as HTTP/2 counts it.
+    pub(super) size: usize,
     pub(super) length: Option<u64>,
     pub(super) timeout: Option<Duration>,
 }
@@ -94,7 +96,12 @@ impl Head {
         let traits = &mut self.traits;
         let mut dropped = SmallVec::<[HeaderName; 4]>::new();
         let (mut hosts, mut codings, mut asks_upgrade) = (0, 0, false);
+        traits.size = self
+            .uri
+            .path_and_query()
+            .map_or(0, |target| target.as_str().len());
         for (name, value) in &self.headers {
+            traits.size += name.as_str().len() + value.len() + 32;
             match name.as_str() {
                 "host" => {
                     hosts += 1;

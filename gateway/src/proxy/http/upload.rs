@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::{
     body::{Budget, Chunk, Inflow, Piece},
     failure::Failure,
+    head::is_hop_by_hop,
 };
 
 pub(super) enum Source {
@@ -116,7 +117,7 @@ impl Upload {
         if self.room.is_none() || self.budget.is_spent() {
             return self.commit();
         }
-        self.kept.push(self.budget.charge(bytes.clone()));
+        self.kept.push(self.budget.hold(bytes.clone()));
         self.replayed += 1;
     }
 }
@@ -128,6 +129,14 @@ fn poll_incoming(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<hyper::Resul
     Poll::Ready(Ok(match frame.into_data() {
         Ok(bytes) if body.is_end_stream() => Piece::Last(bytes),
         Ok(bytes) => Piece::Data(bytes),
-        Err(frame) => frame.into_trailers().map_or(Piece::END, Piece::Trailers),
+        Err(frame) => frame.into_trailers().map_or(Piece::END, |mut trailers| {
+            let private: Vec<_> = trailers
+                .keys()
+                .filter(|name| is_hop_by_hop(name))
+                .cloned()
+                .collect();
+            private.iter().for_each(|name| _ = trailers.remove(name));
+            Piece::Trailers(trailers)
+        }),
     }))
 }

@@ -6,15 +6,20 @@ use std::{
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes, BytesMut};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::proxy::stream::{SCRATCH, Stream};
 
 /// Writes are gathered up to this size. Left to itself, h2 makes a system call for each DATA frame.
 const BATCH: usize = 72 << 10;
+
+/// The kernel ends a link whose peer has taken no byte for this long.
+const LONGEST_STALL: Duration = Duration::from_mins(15);
 
 thread_local! {
     /// A link has a write buffer only until its next flush.
@@ -30,6 +35,7 @@ struct State {
     unwritten: Vec<u8>,
     /// The library holds bytes that were not taken from it.
     blocked: bool,
+    has_stalled: bool,
     peer_closed: bool,
     writes: u64,
 }
@@ -42,6 +48,7 @@ impl Wire {
             unread,
             unwritten: Vec::new(),
             blocked: false,
+            has_stalled: false,
             peer_closed: false,
             writes: 0,
         })))
@@ -50,13 +57,16 @@ impl Wire {
     /// Ready once the kernel has all that the library has tried to write. Call it after every poll of the library.
     pub(super) fn poll_deliver(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.borrow_mut();
-        ready!(state.poll_write_out(cx))?;
-        ready!(Pin::new(&mut state.stream).poll_flush(cx))?;
-        if state.blocked {
-            Poll::Pending
-        } else {
-            Poll::Ready(Ok(()))
+        if state.poll_write_out(cx)?.is_ready()
+            && Pin::new(&mut state.stream).poll_flush(cx)?.is_ready()
+            && !state.blocked
+        {
+            return Poll::Ready(Ok(()));
         }
+        if !std::mem::replace(&mut state.has_stalled, true) {
+            SockRef::from(state.stream.socket()).set_tcp_user_timeout(Some(LONGEST_STALL))?;
+        }
+        Poll::Pending
     }
 
     pub(super) fn is_blocked(&self) -> bool {

@@ -3,28 +3,18 @@
 mod flow;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
+mod link;
+mod relay;
 mod websocket;
 
-use std::{
-    future::poll_fn,
-    io,
-    net::SocketAddr,
-    rc::Rc,
-    task::{Context, Poll},
-    time::{Duration, Instant},
-};
+use std::{io, net::SocketAddr, rc::Rc, time::Instant};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 
-use self::{
-    flow::Flow,
-    websocket::{Parting, Toward},
-};
+pub(super) use self::link::Moved;
+use self::{flow::Flow, link::Link, relay::Relay};
 use super::{
-    Cargo,
-    alarm::Alarm,
     client::Client,
     dial::Greeting,
     pool::{Pool, Refusal},
@@ -33,8 +23,7 @@ use super::{
     workers::Seat,
 };
 use crate::{
-    config::IdleClose,
-    drain::{Closure, Hold, Lease, Name, Work},
+    drain::{Lease, Work},
     pool::{Attempts, Fate},
 };
 
@@ -123,17 +112,6 @@ pub(super) async fn pump(one: Stream, other: Stream, worker: Rc<Worker>, _seat: 
     Relay::new(one, other, Bytes::new()).run(&worker).await;
 }
 
-/// A link's state between two processes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Moved {
-    backend: SocketAddr,
-    pool: Option<Name>,
-    upward: Flow,
-    downward: Flow,
-    client_spoke_last: bool,
-    silent_for: Duration,
-}
-
 fn work_of(client: &Client) -> Work {
     Work {
         kind: "TCP link",
@@ -166,320 +144,5 @@ async fn connect(
             return Err(None);
         }
         client.listener.traffic.borrow_mut().resends += 1;
-    }
-}
-
-struct Relay {
-    client: Stream,
-    backend: Stream,
-    upward: Flow,
-    downward: Flow,
-}
-
-impl Relay {
-    fn new(client: Stream, backend: Stream, unread: Bytes) -> Self {
-        Self {
-            client,
-            backend,
-            upward: Flow::starting_with(unread),
-            downward: Flow::default(),
-        }
-    }
-
-    async fn run(mut self, worker: &Worker) {
-        if poll_fn(|cx| self.poll(cx, worker)).await.is_err() {
-            self.reset();
-        }
-    }
-
-    fn poll(&mut self, cx: &mut Context<'_>, worker: &Worker) -> Poll<io::Result<()>> {
-        // Downward first: a reply that came just before a reset should still reach the client.
-        let downward = self.downward.poll(
-            cx,
-            &mut self.backend,
-            &mut self.client,
-            Toward::Client,
-            worker,
-        )?;
-        let upward = self.upward.poll(
-            cx,
-            &mut self.client,
-            &mut self.backend,
-            Toward::Backend,
-            worker,
-        )?;
-        if downward.is_ready() && upward.is_ready() {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
-        }
-    }
-
-    fn reset(self) {
-        self.client.reset();
-        self.backend.reset();
-    }
-}
-
-/// A relay that obeys drains and upgrades.
-struct Link {
-    relay: Relay,
-    lease: Lease,
-    /// Counts among the backend's connections; the lease alone is tallied.
-    _connection: Hold,
-    client: Client,
-    backend: SocketAddr,
-    pool: Option<Rc<Pool>>,
-    began: Instant,
-    last_byte: Instant,
-    client_spoke_last: bool,
-    idle_timeout: Option<Duration>,
-    /// Its place, from 0 to 1, in the order in which a drain closes WebSockets.
-    turn: f32,
-    alarm: Alarm,
-}
-
-enum End {
-    Finished,
-    /// A WebSocket whose ends have both had a close frame.
-    Parted,
-    Idle,
-    Cut,
-    Broken,
-    Superseded,
-}
-
-impl Link {
-    fn new(
-        client: Client,
-        relay: Relay,
-        lease: Lease,
-        backend: SocketAddr,
-        pool: Option<Rc<Pool>>,
-    ) -> Self {
-        let now = Instant::now();
-        Self {
-            relay,
-            _connection: lease.gate().hold_open(),
-            lease,
-            idle_timeout: client.listener.plan().setup.config.idle_timeout,
-            client,
-            backend,
-            pool,
-            began: now,
-            last_byte: now,
-            client_spoke_last: false,
-            turn: fastrand::f32(),
-            alarm: Alarm::default(),
-        }
-    }
-
-    async fn run(mut self) {
-        let end = poll_fn(|cx| self.poll(cx)).await;
-        if let End::Superseded = end {
-            _ = Box::pin(self.hand_over()).await;
-            return;
-        }
-        let Self {
-            relay,
-            lease,
-            client,
-            backend,
-            began,
-            ..
-        } = self;
-        client.log_call(
-            "tcp",
-            Some(backend),
-            began.elapsed(),
-            format_args!("{}", end.as_str()),
-        );
-        match end {
-            End::Idle => {
-                relay.client.close();
-                relay.backend.close_now();
-                lease.close_idle();
-            }
-            End::Parted => {
-                relay.client.close();
-                relay.backend.close_now();
-                client.link.count_as_work();
-            }
-            End::Cut | End::Broken => {
-                relay.reset();
-                client.link.count_as_work();
-            }
-            End::Finished | End::Superseded => {
-                drop(relay);
-                client.link.count_as_work();
-            }
-        }
-    }
-
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
-        // Before the write: a drain that its reply sets off must not seem to have come first.
-        let now = Instant::now();
-        match self.relay.poll(cx, self.client.worker()) {
-            // Once the backend has had its close frame, a reset in reply takes nothing from anyone.
-            Poll::Ready(_) if self.has_parted() => return Poll::Ready(End::Parted),
-            Poll::Ready(Ok(())) => return Poll::Ready(End::Finished),
-            Poll::Ready(Err(_)) => return Poll::Ready(End::Broken),
-            Poll::Pending => {}
-        }
-        let (spoke, answered) = (
-            std::mem::take(&mut self.relay.upward.moved),
-            std::mem::take(&mut self.relay.downward.moved),
-        );
-        if spoke || answered {
-            (self.last_byte, self.client_spoke_last) = (now, spoke);
-        }
-        let closures = [self.lease.watch(cx), self.client.watch(cx)];
-        if self.client.worker().is_superseded() {
-            return Poll::Ready(End::Superseded);
-        }
-        if let Some(end) = self.poll_parting(cx, &closures) {
-            return end;
-        }
-        let at_rest = !self.client_spoke_last
-            && self.relay.upward.is_empty()
-            && self.relay.downward.is_empty();
-        let idle_close = closures
-            .iter()
-            .flatten()
-            .filter(|_| at_rest)
-            .filter_map(|closure| self.idle_close(closure))
-            .min();
-        if let Some(silence) = idle_close.into_iter().chain(self.idle_timeout).min()
-            && self.alarm.poll(cx, self.last_byte + silence).is_ready()
-        {
-            return Poll::Ready(if at_rest { End::Idle } else { End::Broken });
-        }
-        if closures.iter().flatten().any(|closure| closure.cut) {
-            // The alarm may be a tick late for a link that has been silent since the drain began.
-            let idle = idle_close.is_some_and(|silence| self.last_byte.elapsed() >= silence);
-            return Poll::Ready(if idle { End::Idle } else { End::Cut });
-        }
-        Poll::Pending
-    }
-
-    fn has_parted(&mut self) -> bool {
-        [&mut self.relay.upward, &mut self.relay.downward]
-            .into_iter()
-            .all(|flow| {
-                flow.is_empty()
-                    && flow
-                        .frames
-                        .as_mut()
-                        .is_some_and(|frames| frames.parted_at().is_some())
-            })
-    }
-
-    /// Closes a WebSocket that a drain is waiting for. `None` for any other link.
-    ///
-    /// The client is told first. What it sent before it heard still reaches the backend, whose close
-    /// frame goes in place of the client's answer, or after `quiet` if there is none.
-    fn poll_parting(
-        &mut self,
-        cx: &mut Context<'_>,
-        closures: &[Option<Closure>],
-    ) -> Option<Poll<End>> {
-        let has_parted = self.has_parted();
-        let (upward, downward) = self
-            .relay
-            .upward
-            .frames
-            .as_mut()
-            .zip(self.relay.downward.frames.as_mut())?;
-        let drain = self.client.worker().config().drain;
-        let turn = |closure: &Closure| {
-            closure.since
-                + closure
-                    .timeout
-                    .unwrap_or(drain.timeout)
-                    .mul_f32(self.turn / 2.0)
-        };
-        let (due, next) = match (downward.parted_at(), upward.parted_at()) {
-            (None, _) if downward.is_parting() => (None, None),
-            (None, _) => (
-                Some(closures.iter().flatten().map(turn).min()?),
-                Some((Parting::AtBoundary, Parting::AtClose)),
-            ),
-            (Some(told), None) => (
-                Some(told + drain.quiet),
-                Some((Parting::AtBoundary, Parting::AtBoundary)),
-            ),
-            (Some(_), Some(told)) => (Some(told + drain.quiet), None),
-        };
-        let is_cut = closures.iter().flatten().any(|closure| closure.cut);
-        if is_cut || due.is_some_and(|due| self.alarm.poll(cx, due).is_ready()) {
-            let code = self
-                .client
-                .listener
-                .plan()
-                .setup
-                .config
-                .websocket_close_code;
-            if next.is_some_and(|(down, up)| downward.part(down, code) | upward.part(up, code)) {
-                cx.waker().wake_by_ref();
-            } else if has_parted || is_cut {
-                return Some(Poll::Ready(if has_parted { End::Parted } else { End::Cut }));
-            }
-        }
-        Some(Poll::Pending)
-    }
-
-    /// How long a link must be silent for this drain to close it.
-    fn idle_close(&self, closure: &Closure) -> Option<Duration> {
-        let drain = self.client.worker().config().drain;
-        match self
-            .pool
-            .as_ref()
-            .map(|pool| pool.setup().config.idle_close)
-            .unwrap_or_default()
-        {
-            // With a very short timeout, a pause inside a reply must not pass for idleness.
-            IdleClose::DrainTimeout => {
-                Some(closure.timeout.unwrap_or(drain.timeout).max(drain.quiet))
-            }
-            IdleClose::After(silence) => Some(silence),
-            IdleClose::Off => None,
-        }
-    }
-
-    async fn hand_over(self) -> io::Result<()> {
-        let Relay {
-            client,
-            backend,
-            mut upward,
-            mut downward,
-        } = self.relay;
-        upward.unpipe()?;
-        downward.unpipe()?;
-        let worker = self.client.worker();
-        let sockets = vec![
-            client.into_portable(worker).await?,
-            backend.into_portable(worker).await?,
-        ];
-        let moved = Moved {
-            backend: self.backend,
-            pool: self.pool.map(|pool| pool.setup().name.clone()),
-            upward,
-            downward,
-            client_spoke_last: self.client_spoke_last,
-            silent_for: self.last_byte.elapsed(),
-        };
-        self.client.hand_over(Cargo::Tcp(moved), sockets).await
-    }
-}
-
-impl End {
-    fn as_str(&self) -> &'static str {
-        match self {
-            Self::Finished | Self::Parted => "closed",
-            Self::Idle => "idle",
-            Self::Cut => "cut",
-            Self::Broken => "reset",
-            Self::Superseded => "moved",
-        }
     }
 }

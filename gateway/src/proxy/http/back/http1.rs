@@ -20,7 +20,7 @@ use crate::{
     pool::Fate,
     proxy::{
         http::{
-            body::Piece,
+            body::{Charge, Piece},
             failure::{Failure, Miss},
             head::Head,
             upload::Upload,
@@ -40,6 +40,8 @@ pub(in crate::proxy::http) struct Exchange {
     method: Method,
     may_switch: bool,
     output: Vec<u8>,
+    /// For the output, and the client's next bytes, while the backend does not read.
+    backlog: Option<Charge>,
     sending: Sending,
     has_written: bool,
     input: Bytes,
@@ -79,6 +81,7 @@ impl Exchange {
             } else {
                 Sending::Body(encoding)
             },
+            backlog: None,
             has_written: false,
             input: Bytes::new(),
             has_read: false,
@@ -107,7 +110,11 @@ impl Exchange {
                 }
             }
             let is_starved = self.output.len() < BATCH;
-            match self.poll_write_out(cx) {
+            let written = self.poll_write_out(cx);
+            self.backlog = written
+                .is_pending()
+                .then(|| upload.budget.charge(2 * self.output.capacity()));
+            match written {
                 Poll::Pending => return upload.stall(cx),
                 Poll::Ready(Err(_)) => self.sending = Sending::Refused,
                 Poll::Ready(Ok(())) if self.sending == Sending::Ending => {

@@ -41,7 +41,7 @@ impl Exchange {
     pub(super) fn begin(seat: Seat, far: &Far, head: &Head, upload: &Upload) -> Result<Self, Miss> {
         let request = request(head, far).ok_or(Failure::Request(
             StatusCode::BAD_REQUEST,
-            "the Host header is malformed",
+            "the head cannot be sent as HTTP/2",
         ))?;
         let opened = seat.open(request, upload.is_empty());
         let (response, outflow) =
@@ -146,7 +146,7 @@ fn failure(error: h2::Error) -> Failure {
 
 /// A newer process adds the forwarding headers itself.
 fn request(head: &Head, far: &Far) -> Option<Request<()>> {
-    let mut headers = HeaderMap::with_capacity(head.headers.len() + 4);
+    let mut headers = HeaderMap::try_with_capacity(head.headers.keys_len() + 4).ok()?;
     for (name, value) in head.headers.iter().filter(|(name, _)| *name != HOST) {
         headers.append(name, value.clone());
     }

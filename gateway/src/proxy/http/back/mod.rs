@@ -28,10 +28,14 @@ use super::{
     upload::Upload,
 };
 use crate::{
+    config::PoolProtocol,
     control::PoolSetup,
     drain::{Hold, Lease},
     proxy::{client::Client, dial::Greeting, pool::Pool, stream::Stream, tcp, upstream::Upstream},
 };
+
+/// An HTTP/2 server may close the whole link on a larger head, so one goes over a link of its client's own.
+const COMMON_HEAD_LIMIT: usize = 8 << 10;
 
 /// The open links to one backend. Dropping it closes each once it is empty.
 #[derive(Default)]
@@ -66,9 +70,11 @@ pub(super) enum Channel {
 }
 
 impl Far {
-    pub(super) fn backend(upstream: Rc<Upstream>, caller: &Caller) -> Self {
+    pub(super) fn backend(upstream: Rc<Upstream>, caller: &Caller, head: &Head) -> Self {
         let pool = upstream.pool();
-        let alone = pool.config.proxy_protocol.is_some() || caller.is_rowdy();
+        let is_risky = head.traits.size > COMMON_HEAD_LIMIT
+            && (head.traits.grpc || pool.protocol == PoolProtocol::Http2);
+        let alone = pool.config.proxy_protocol.is_some() || caller.is_rowdy() || is_risky;
         Self::Backend {
             own: alone.then(|| caller.own_links(&upstream)),
             upstream,

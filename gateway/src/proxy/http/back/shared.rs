@@ -187,9 +187,9 @@ struct Driver {
 
 enum End {
     Empty,
-    Cut,
-    /// By the backend, or by an error.
+    /// In order, by the backend.
     Closed,
+    Broken,
 }
 
 impl Driver {
@@ -255,11 +255,11 @@ impl Driver {
         } = self;
         link.is_retired.set(true);
         link.sender.take();
-        if !matches!(end, End::Cut) {
+        if matches!(end, End::Empty) {
             // With no sender left, h2 says GOAWAY. The link does not wait for that to be taken.
-            let cx = &mut Context::from_waker(Waker::noop());
-            _ = (connection.poll_unpin(cx), wire.poll_deliver(cx));
+            _ = connection.poll_unpin(&mut Context::from_waker(Waker::noop()));
         }
+        _ = wire.poll_deliver(&mut Context::from_waker(Waker::noop()));
         link.writes.set(wire.writes());
         drop(connection);
         match (wire.reclaim(), end) {
@@ -271,7 +271,8 @@ impl Driver {
                     .map(|(_, hold)| hold.gate().link());
                 stream.close_now();
             }
-            (Some((stream, _)), End::Cut | End::Closed) => stream.reset(),
+            (Some((stream, _)), End::Closed) => stream.close_now(),
+            (Some((stream, _)), End::Broken) => stream.reset(),
             (None, _) => {}
         }
         link.cancelled.take();
@@ -279,11 +280,15 @@ impl Driver {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
         let link = &self.link;
-        if self.connection.poll_unpin(cx).is_ready() {
-            return Poll::Ready(End::Closed);
+        if let Poll::Ready(closed) = self.connection.poll_unpin(cx) {
+            return Poll::Ready(if closed.is_ok() {
+                End::Closed
+            } else {
+                End::Broken
+            });
         }
         let is_flushed = match self.wire.poll_deliver(cx) {
-            Poll::Ready(Err(_)) => return Poll::Ready(End::Closed),
+            Poll::Ready(Err(_)) => return Poll::Ready(End::Broken),
             delivered => delivered.is_ready(),
         };
         link.writes.set(self.wire.writes());
@@ -310,7 +315,7 @@ impl Driver {
         match is_unwanted {
             true if is_flushed => Poll::Ready(End::Empty),
             // A backend that does not read is waited for only by a drain that has time left.
-            true if closure.is_none_or(|closure| closure.cut) => Poll::Ready(End::Cut),
+            true if closure.is_none_or(|closure| closure.cut) => Poll::Ready(End::Broken),
             _ => Poll::Pending,
         }
     }

@@ -13,7 +13,10 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONNECTION};
+use http::{
+    HeaderValue, Request, Response, StatusCode, Version,
+    header::{CONNECTION, CONTENT_LENGTH},
+};
 use http_body::{Body, Frame};
 use hyper::{body::Incoming, server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -25,6 +28,7 @@ use crate::proxy::{
         body::Piece,
         call::Call,
         caller::Caller,
+        head::parse_number,
         upload::Source,
         wire::{Wire, joined},
     },
@@ -34,6 +38,11 @@ use crate::proxy::{
 
 /// How long hyper waits for another request before the link is put to rest.
 const LINGER: Duration = Duration::from_millis(50);
+
+/// The memory that hyper takes for a link.
+pub(super) const FOOTPRINT: usize = 20 << 10;
+/// What hyper, the wire and a call hold between them for a client that has fallen behind.
+const BACKLOG: usize = 160 << 10;
 
 pub(super) enum End {
     Closed,
@@ -65,9 +74,11 @@ pub(super) async fn serve(caller: &Rc<Caller>, stream: Stream, unread: Bytes) ->
             service_fn(|request| session.accept(request)),
         );
     let (began, mut linger, mut clock) = (Instant::now(), Alarm::default(), Alarm::default());
+    let mut backlog = caller.budget.charge(0);
     let stop = poll_fn(|cx| {
         let served = connection.poll_unpin(cx);
         let delivered = wire.poll_deliver(cx);
+        backlog.set(if delivered.is_pending() { BACKLOG } else { 0 });
         match served {
             // hyper has answered a request that it could not parse.
             Poll::Ready(Err(error)) if error.is_parse() => return Poll::Ready(Stop::Done),
@@ -183,11 +194,16 @@ impl Session {
             }
             let is_streamed = whole.is_none() && head.status != StatusCode::SWITCHING_PROTOCOLS;
             session.streaming.replace(is_streamed.then_some(call));
+            let length = head
+                .headers
+                .get(CONTENT_LENGTH)
+                .and_then(|length| parse_number(length.as_bytes()));
             Ok(Response::from_parts(
                 head,
                 Reply {
                     session,
-                    whole: whole.unwrap_or_default(),
+                    last: whole.unwrap_or_default(),
+                    left: length.unwrap_or(u64::MAX),
                 },
             ))
         }
@@ -210,10 +226,12 @@ impl Session {
     }
 }
 
-/// A response's body: `whole`, or else that of the session's streaming call.
+/// A response's body: that of the session's streaming call, if it has one, and then `last`.
 struct Reply {
     session: Rc<Session>,
-    whole: Bytes,
+    last: Bytes,
+    /// Of the declared length.
+    left: u64,
 }
 
 impl Body for Reply {
@@ -221,28 +239,41 @@ impl Body for Reply {
     type Error = io::Error;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        if !self.whole.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.whole)))));
+        let Self {
+            session,
+            last,
+            left,
+        } = self.get_mut();
+        let mut streaming = session.streaming.borrow_mut();
+        while let Some(call) = streaming.as_mut() {
+            let piece =
+                ready!(call.poll_piece(cx)).map_err(|_| io::ErrorKind::ConnectionAborted)?;
+            if piece.is_final() {
+                *streaming = None;
+            }
+            let bytes = match piece {
+                Piece::Data(bytes) | Piece::Last(bytes) => bytes,
+                Piece::Trailers(_) if !last.is_empty() => break,
+                Piece::Trailers(trailers) => {
+                    return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
+                }
+            };
+            *left = left.saturating_sub(bytes.len() as u64);
+            if *left > 0 && !bytes.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(bytes))));
+            } else if !bytes.is_empty() {
+                // With these hyper would drop the body, and so cancel a stream that has yet to end.
+                *last = bytes;
+            }
         }
-        let mut streaming = self.session.streaming.borrow_mut();
-        let Some(call) = streaming.as_mut() else {
-            return Poll::Ready(None);
-        };
-        let piece = ready!(call.poll_piece(cx)).map_err(|_| io::ErrorKind::ConnectionAborted)?;
-        if piece.is_final() {
-            *streaming = None;
-        }
-        Poll::Ready(Some(Ok(match piece {
-            Piece::Data(bytes) | Piece::Last(bytes) => Frame::data(bytes),
-            Piece::Trailers(trailers) => Frame::trailers(trailers),
-        })))
+        Poll::Ready((!last.is_empty()).then(|| Ok(Frame::data(std::mem::take(last)))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.whole.is_empty() && self.session.streaming.borrow().is_none()
+        self.last.is_empty() && self.session.streaming.borrow().is_none()
     }
 }
 

@@ -34,12 +34,18 @@ use crate::proxy::{
 };
 
 const STREAM_WINDOW: u32 = 256 << 10;
+/// The memory that h2 takes for a link.
+const FOOTPRINT: usize = 36 << 10;
 const IDLE_TIMEOUT: Duration = Duration::from_hours(1);
 /// A link ends when it cancels more calls than this in one second, and more than `limits.calls_per_link`.
 const CANCELS_PER_SECOND: u64 = 1000;
 
 pub(super) async fn serve(caller: Rc<Caller>, stream: Stream, unread: Bytes) {
     let client = &caller.client;
+    let Some(_charge) = caller.budget.admit(FOOTPRINT) else {
+        client.listener.traffic.borrow_mut().rejected += 1;
+        return stream.reset();
+    };
     let limits = client.worker().config().limits;
     let clamp = |size: u64| size.clamp(STREAM_WINDOW.into(), 1 << 30) as u32;
     let wire = Wire::new(stream, unread);

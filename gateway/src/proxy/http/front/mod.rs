@@ -11,8 +11,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::io::AsyncWriteExt;
 
 use super::{
+    body::Charge,
     caller::Caller,
     wire::{Wire, poll_append},
 };
@@ -22,6 +25,7 @@ use crate::{
 };
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
+const NO_ROOM: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 47\r\n\r\nebbgate: the gateway is holding too many bytes\n";
 /// Longer than clients and balancers keep an idle link, so that they close first and no request crosses our close.
 const IDLE_TIMEOUT: Duration = Duration::from_mins(15);
 
@@ -32,6 +36,7 @@ pub(in crate::proxy) async fn serve(client: Client, stream: Stream, unread: Byte
         is_parsed: unread.is_empty(),
         stream,
         unread,
+        charge: None,
         alarm: Alarm::default(),
     };
     loop {
@@ -48,6 +53,16 @@ pub(in crate::proxy) async fn serve(client: Client, stream: Stream, unread: Byte
             Stir::Gone => return,
             Stir::Expired => return link.stream.close(),
         }
+        link.charge = None;
+        let Some(_charge) = link
+            .caller
+            .budget
+            .admit(http1::FOOTPRINT + 2 * link.unread.len())
+        else {
+            link.caller.client.listener.traffic.borrow_mut().rejected += 1;
+            _ = link.stream.write_all(NO_ROOM).now_or_never();
+            return link.stream.close();
+        };
         let last_work = link.caller.last_work.get();
         let (stream, unread) =
             match Box::pin(http1::serve(&link.caller, link.stream, link.unread)).await {
@@ -60,6 +75,13 @@ pub(in crate::proxy) async fn serve(client: Client, stream: Stream, unread: Byte
                     return;
                 }
             };
+        // Some clients send an empty line after a body, which is not the start of a head.
+        let unread = if unread.trim_ascii().is_empty() {
+            Bytes::new()
+        } else {
+            unread
+        };
+        link.charge = Some(link.caller.budget.charge(unread.len()));
         if link.caller.last_work.get() > last_work {
             link.head_since = (!unread.is_empty()).then(|| link.caller.last_work.get());
         }
@@ -77,6 +99,8 @@ struct Resting {
     is_parsed: bool,
     /// Since when a head has been due.
     head_since: Option<Instant>,
+    /// For `unread`.
+    charge: Option<Charge>,
     alarm: Alarm,
 }
 
@@ -144,18 +168,11 @@ fn quiet_due(caller: &Caller, closure: &Closure) -> Instant {
 /// Writes what a library that has finished left on the wire, and gives the stream back.
 /// If that cannot be done in time, the stream is reset.
 async fn deliver(client: &Client, wire: Wire) -> Option<(Stream, Bytes)> {
-    let (mut alarm, mut due) = (Alarm::default(), None);
     let delivered = poll_fn(|cx| match wire.poll_deliver(cx) {
-        Poll::Ready(result) => Poll::Ready(result.is_ok()),
         Poll::Pending if wire.is_blocked() || client.link.poll_cut(cx).is_ready() => {
             Poll::Ready(false)
         }
-        Poll::Pending => alarm
-            .poll(
-                cx,
-                *due.get_or_insert_with(|| Instant::now() + IDLE_TIMEOUT),
-            )
-            .map(|()| false),
+        delivered => delivered.map(|result| result.is_ok()),
     });
     if delivered.await {
         return wire.reclaim();
