@@ -116,11 +116,11 @@ async fn a_call_cut_at_the_deadline_says_why_in_either_serialization() {
 }
 
 #[tokio::test]
-async fn callbacks_reach_the_consumer_that_passed_them() {
+async fn callbacks_reach_the_consumer_that_passed_them_even_across_upgrades() {
     // With one worker and one provider, every consumer would otherwise share one link.
     let consumers = [Java::new().consumer(), Java::new().consumer()];
     let mut providers = providers::<1>(&Java::new()).await;
-    let (_gateway, address) = front(Protocol::Dubbo, &providers, "workers = 1").await;
+    let (gateway, address) = front(Protocol::Dubbo, &providers, "workers = 1").await;
 
     let mut loads = Vec::new();
     for (consumer, (name, _)) in consumers.iter().zip(SERIALIZATIONS) {
@@ -129,8 +129,10 @@ async fn callbacks_reach_the_consumer_that_passed_them() {
             loads.push(consumer.load(&target, shape).await);
         }
     }
-    for load in &mut loads {
-        for _ in 0..5 {
+    // Each upgrade falls between some subscription and its callbacks.
+    for _ in 0..3 {
+        gateway.post("/v1/upgrade").await.ok();
+        for load in &mut loads {
             load.next_answer(|_| true).await;
         }
     }

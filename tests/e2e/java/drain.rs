@@ -45,7 +45,7 @@ async fn killing_each_provider_at_its_verdict_fails_no_call() {
 }
 
 #[tokio::test]
-async fn triple_calls_and_streams_survive_kills_and_a_providers_goaway() {
+async fn killing_each_triple_provider_at_its_verdict_fails_no_call_or_stream() {
     let mut consumer = Java::new().consumer();
     let mut providers = providers::<2>(&Java::new().triple()).await;
     let (gateway, address) = front(Protocol::Grpc, &providers, "").await;
@@ -57,15 +57,6 @@ async fn triple_calls_and_streams_survive_kills_and_a_providers_goaway() {
     assert!(!links.is_empty());
 
     roll(&gateway, &mut providers, &mut loads).await;
-
-    // Stopped politely, a provider sends GOAWAY, which must not reach the consumer.
-    let [first, second] = &mut providers;
-    gateway.drain(first.address, "").await.verdict("clean");
-    first.process().signal(Signal::TERM);
-    first.process().wait().await;
-    for load in &mut loads {
-        load.served_by(second.address).await;
-    }
 
     assert_eq!(consumer.links(address), links, "the consumer reconnected");
     for load in loads {

@@ -4,6 +4,7 @@ mod calls;
 mod drain;
 mod lifecycle;
 mod notices;
+mod qos;
 
 use std::net::SocketAddr;
 
