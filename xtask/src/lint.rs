@@ -3,10 +3,14 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::setup::is_installed;
+
 const BIOME: &str = "@biomejs/biome@2.6.9";
+const CARGO_DENY: &str = "0.19.0";
 
 pub(crate) fn all(sh: &Shell) -> Result<()> {
     rust(sh)?;
+    dependencies(sh)?;
     java(sh)?;
     go(sh)?;
     shell(sh)?;
@@ -16,7 +20,32 @@ pub(crate) fn all(sh: &Shell) -> Result<()> {
 fn rust(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     let clippy = cmd!(sh, "cargo clippy --locked --workspace --all-targets");
-    Ok(clippy.args(["--", "-D", "warnings"]).run()?)
+    Ok(clippy
+        .args(["--features=ebbgate/fuzz", "--", "-D", "warnings"])
+        .run()?)
+}
+
+/// Advisories are left out, since their database changes without a change here.
+fn dependencies(sh: &Shell) -> Result<()> {
+    let root = sh
+        .current_dir()
+        .join(format!("target/cargo-deny-{CARGO_DENY}"));
+    let deny = root.join("bin/cargo-deny");
+    if !deny.exists() {
+        // Debian has no package, and conda-forge's saves minutes of compiling.
+        let install = match is_installed("micromamba") {
+            true => cmd!(
+                sh,
+                "micromamba create -qy -c conda-forge -p {root} cargo-deny={CARGO_DENY}"
+            ),
+            false => cmd!(
+                sh,
+                "cargo install --locked --root {root} cargo-deny@{CARGO_DENY}"
+            ),
+        };
+        install.run()?;
+    }
+    Ok(cmd!(sh, "{deny} --locked check licenses bans sources").run()?)
 }
 
 /// The build itself has javac's warnings on, as errors.

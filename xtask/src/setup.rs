@@ -61,7 +61,7 @@ pub(crate) fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
     Ok(install.args(packages).run()?)
 }
 
-fn is_installed(program: &str) -> bool {
+pub(crate) fn is_installed(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     // Debian leaves `sbin` out of an ordinary user's PATH.
     let mut directories = env::split_paths(&path).chain([Path::new("/usr/sbin").into()]);
