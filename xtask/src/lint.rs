@@ -8,17 +8,20 @@ use crate::setup::is_installed;
 const BIOME: &str = "@biomejs/biome@2.6.9";
 const CARGO_DENY: &str = "0.19.0";
 
+/// Runs every linter, even after one has failed.
 pub(crate) fn all(sh: &Shell) -> Result<()> {
-    rust(sh)?;
-    dependencies(sh)?;
-    java(sh)?;
-    go(sh)?;
-    shell(sh)?;
-    javascript(sh)
+    let linters = [format, clippy, dependencies, java, go, shell, javascript];
+    let failures = linters.iter().filter_map(|linter| linter(sh).err());
+    let failures: Vec<_> = failures.map(|error| error.to_string()).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
 }
 
-fn rust(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo fmt --all --check").run()?;
+fn format(sh: &Shell) -> Result<()> {
+    Ok(cmd!(sh, "cargo fmt --all --check").run()?)
+}
+
+fn clippy(sh: &Shell) -> Result<()> {
     let clippy = cmd!(sh, "cargo clippy --locked --workspace --all-targets");
     Ok(clippy
         .args(["--features=ebbgate/fuzz", "--", "-D", "warnings"])
