@@ -27,6 +27,7 @@ pub(crate) const LINTS: &[Need] = &[
     ("javac", "default-jdk-headless"),
     ("mvn", "maven"),
     ("go", "golang-go"),
+    ("c++", "g++"),
     ("npx", "npm"),
     ("shellcheck", "shellcheck"),
 ];
