@@ -49,13 +49,7 @@ impl Error {
         let line = number.map(|number| {
             (
                 number + 1,
-                text.lines()
-                    .nth(number)
-                    .unwrap_or_default()
-                    .trim()
-                    .chars()
-                    .take(120)
-                    .collect(),
+                visible(text.lines().nth(number).unwrap_or_default()),
             )
         });
         Self { line, message }
@@ -109,4 +103,14 @@ fn explain_unknown(message: &str) -> Option<String> {
             did_you_mean(word, quoted)
         ))
     }
+}
+
+/// The start of a line, with the characters that cannot be seen spelled out.
+fn visible(line: &str) -> String {
+    let spell = |c: char| match c {
+        ' ' | '\t' => c.to_string(),
+        _ if c.is_control() || c.is_whitespace() => c.escape_default().to_string(),
+        _ => c.to_string(),
+    };
+    line.trim_ascii().chars().take(120).map(spell).collect()
 }

@@ -74,6 +74,15 @@ fn an_unknown_key_or_value_gets_its_line_and_the_nearest_valid_one() {
 }
 
 #[test]
+fn an_invisible_character_is_shown() {
+    assert_refused(
+        "warmup = ",
+        "warmup =\u{a0}",
+        &["line 11", r"warmup =\u{a0}"],
+    );
+}
+
+#[test]
 fn a_bare_number_is_not_a_duration() {
     assert_refused("\"90s\"", "90", &["line 11", "no unit", "\"90s\""]);
     assert_refused("\"90s\"", "\"90\"", &["line 11", "no unit"]);
