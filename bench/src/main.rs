@@ -16,8 +16,11 @@ mod report;
 mod scale;
 mod shutdown;
 
+use std::panic::{AssertUnwindSafe, resume_unwind};
+
 use anyhow::Result;
 use clap::Parser;
+use futures_util::FutureExt;
 
 use crate::bench::{Bench, Options};
 
@@ -25,9 +28,9 @@ use crate::bench::{Bench, Options};
 async fn main() -> Result<()> {
     let mut bench = Bench::new(Options::parse())?;
     // What has been measured is reported even if a later row fails.
-    let measured = measure(&mut bench).await;
+    let measured = AssertUnwindSafe(measure(&mut bench)).catch_unwind().await;
     bench.finish()?;
-    measured
+    measured.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 async fn measure(bench: &mut Bench) -> Result<()> {

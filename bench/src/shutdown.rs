@@ -2,7 +2,7 @@
 //! Dubbo's own means, which go through ZooKeeper with no gateway.
 
 use std::fs::File;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -24,8 +24,9 @@ use crate::report::Target::{AtMost, Share};
 /// makes safe.
 const WAITS: [(&str, u32); 2] = [("default-wait", 10_000), ("short-wait", 100)];
 /// Dubbo registers no loopback address, so the namespace gets one of its own, on a cable to itself.
+const HOST: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
 const NETWORK: &str = "ip link set lo up && ip link add near type veth peer name far \
-    && ip address add 10.99.0.1/24 dev near && ip link set near up && ip link set far up";
+    && ip address add $0/24 dev near && ip link set near up && ip link set far up";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
@@ -77,7 +78,9 @@ async fn stop_one(
     doomed.ready().await;
     let (mut gateway, mut target) = (None, "registry".to_owned());
     if method == Method::Drain {
-        let (listen, backends) = (free_address(), [survivor.address, doomed.address]);
+        // A consumer dials the host's own address when it is told 127.0.0.1.
+        let listen = SocketAddr::from((HOST, free_address().port()));
+        let backends = [survivor.address, doomed.address];
         let settings = "workers = 1\npool.back.check_timeout = '10s'";
         let mut prepared = Gateway::prepare(&config(Protocol::Dubbo, listen, &backends, settings));
         prepared.wrapper = bench.machine.pin(1);
@@ -158,7 +161,9 @@ impl Namespace {
         eventually("a network namespace", is_new).await;
         move_into_link_name_space(File::open(path)?.as_fd(), Some(LinkNameSpaceType::Network))?;
         let this = Self { outside };
-        let configured = Command::new("sh").args(["-c", NETWORK]).status()?;
+        let configured = Command::new("sh")
+            .args(["-c", NETWORK, &HOST.to_string()])
+            .status()?;
         ensure!(
             configured.success(),
             "cannot set up the namespace's network"
