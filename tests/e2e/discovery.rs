@@ -87,36 +87,36 @@ async fn a_provider_that_leaves_or_expires_is_drained(store: Server) {
 
 for_stores!(an_outage_keeps_the_last_list_and_mends_itself);
 async fn an_outage_keeps_the_last_list_and_mends_itself(mut store: Server) {
+    let hasty = rig(
+        0,
+        &discovery(&store, &(store.keys() + ", linger = '100ms'")),
+    )
+    .await;
     let rig = rig(3, &discovery(&store, &store.keys())).await;
-    let gateway = &rig.gateway;
+    let (gateway, first) = (&rig.gateway, rig.backend(0));
     enlist(&store, &rig, 0).await;
     let load = rig.load().start();
-    let is_stale = async || {
-        warnings(gateway, rig.backend(0))
-            .await
-            .contains("keeps its last list")
-    };
 
     store.kill();
-    eventually("a warning", &is_stale).await;
+    eventually("a warning", async || {
+        warnings(gateway, first)
+            .await
+            .contains("keeps its last list")
+    })
+    .await;
     gateway.post("/v1/upgrade").await.ok();
     assert!(load.advance(20).await);
-    assert_eq!(load.peek(|report| report.failures.len()), 0, "the upgrade");
     store.restart().await;
-    assert_eq!(store.list("/private").await.len(), 1, "restart");
     enlist(&store, &rig, 1).await;
-    assert_eq!(load.peek(|report| report.failures.len()), 0, "the restart");
+    assert_eq!(warnings(gateway, first).await, "[]");
+    hasty.gateway.await_backend(first, "state", "active").await;
 
-    // The empty list of a registry that has lost its data is not believed at once.
+    // A registry that has lost its data is not believed until `linger` has passed.
     store.wipe();
-    eventually("a warning", &is_stale).await;
     store.restart().await;
-    eventually("the warning to go", async || !is_stale().await).await;
-    assert!(load.advance(20).await);
     enlist(&store, &rig, 2).await;
-    gateway
-        .await_backend(rig.backend(0), "state", "drained")
-        .await;
+    hasty.gateway.await_backend(first, "state", "drained").await;
+    rig.await_call(0).await;
     rig.assert_unharmed(load).await;
 }
 

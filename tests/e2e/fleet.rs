@@ -10,6 +10,8 @@ use futures_util::future::join_all;
 use http::Method;
 use serde_json::{Value, json};
 
+use crate::discovery::{discovery, enlist, key, rig};
+
 const PROTOCOL: Protocol = Protocol::Dubbo;
 /// Ends a drain that is expected to wait in vain, but leaves a busy machine time to report.
 const BRIEFLY: &str = "timeout=1s";
@@ -242,6 +244,36 @@ async fn a_drain_until_restart_ends_everywhere_by_itself(store: Server) {
         watcher.get("/v1/fleet").await.ok()["drains"] == json!([])
     })
     .await;
+}
+
+for_stores!(a_drain_until_gone_spares_the_next_owner_of_the_address);
+async fn a_drain_until_gone_spares_the_next_owner_of_the_address(store: Server) {
+    let settings = |name| {
+        let fleet = format!("fleet = {{ {}, name = '{name}' }}", store.keys());
+        discovery(&store, &store.keys()) + &fleet
+    };
+    let (asker, other) = (rig(2, &settings("a")).await, rig(0, &settings("b")).await);
+    let backend = asker.backend(0);
+    for index in 0..2 {
+        enlist(&store, &asker, index).await;
+        other
+            .gateway
+            .await_backend(asker.backend(index), "state", "active")
+            .await;
+    }
+    let drained = asker.gateway.drain(backend, "until=gone&timeout=1s").await;
+    assert_eq!(parts(&drained.verdict("clean")), "a:clean b:clean");
+
+    store.delete(&key(&store, backend)).await;
+    eventually("the order to go", async || {
+        other.gateway.get("/v1/fleet").await.ok()["drains"] == json!([])
+    })
+    .await;
+    enlist(&store, &asker, 0).await;
+    other
+        .gateway
+        .await_backend(backend, "state", "active")
+        .await;
 }
 
 for_stores!(a_member_that_is_cut_off_serves_on_and_catches_up);

@@ -9,7 +9,7 @@ use super::{Finding, News, Source, outage, resolve};
 use crate::{
     config::{
         Backend, File, Identity,
-        registry::{self, Kind, Login, Tls},
+        registry::{self, EtcdDiscovery, Kind, Login, Tls},
     },
     pool::Member,
     store::{self, Claims, Mirror, Scope, Store},
@@ -17,7 +17,7 @@ use crate::{
 
 /// The value of a key, where it is JSON.
 #[derive(Serialize, Deserialize)]
-struct Record {
+pub(super) struct Record {
     /// etcd's own naming package writes `Addr`.
     #[serde(alias = "Addr")]
     address: String,
@@ -44,17 +44,16 @@ pub(super) struct Prefix {
 }
 
 impl Prefix {
-    pub(super) fn new(store: &Store, prefix: String) -> Self {
+    pub(super) fn new(store: &Store, config: EtcdDiscovery) -> Self {
         let parse = async |key: String, value: Vec<u8>| {
             let member = parse(&key, &value).await;
             member
                 .inspect_err(|error| tracing::warn!(key, error, "ignoring a registration"))
                 .ok()
         };
-        let linger = store.config().session;
         Self {
             store: store.clone(),
-            mirror: Mirror::start(store, Scope::children(prefix), linger, parse),
+            mirror: Mirror::start(store, Scope::children(config.prefix), config.linger, parse),
         }
     }
 }

@@ -134,8 +134,8 @@ impl Context {
                 let store = self.stores.open(&config.store);
                 Box::new(dubbo::Registry::new(&store, config, protocol))
             }
-            Discovery::Etcd { store, prefix } => {
-                Box::new(etcd::Prefix::new(&self.stores.open(&store), prefix))
+            Discovery::Etcd(config) => {
+                Box::new(etcd::Prefix::new(&self.stores.open(&config.store), config))
             }
             Discovery::Dns(config) => Box::new(dns::Records::new(config)),
         };
@@ -188,9 +188,10 @@ async fn resolve(text: &str) -> Result<Member, String> {
     })
 }
 
-/// For the fuzzer: runs the parsers of what a registry holds.
-#[doc(hidden)]
-pub fn fuzz(bytes: &[u8]) {
+/// Runs the parsers of what a registry holds.
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    _ = serde_json::from_slice::<etcd::Record>(bytes);
     dubbo::fuzz(&String::from_utf8_lossy(bytes));
 }
 

@@ -189,7 +189,11 @@ impl Operator {
                         .retain(|at, it| *at != address || it.until != Until::Gone);
                     Ok(())
                 });
-                left.await?;
+                match left.await {
+                    // The verdict says as much, and asks for the command to be repeated.
+                    Err(Error::Store(_)) if verdict.outcome == Outcome::Unconfirmed => {}
+                    left => left.map(drop)?,
+                }
             }
             Ok(verdict)
         }))

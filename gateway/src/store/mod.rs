@@ -121,7 +121,7 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
     let sources = config.pools.values().flat_map(|pool| &pool.discovery);
     let discovered = sources.filter_map(|source| match source {
         Discovery::Dubbo(dubbo) => Some(&dubbo.store),
-        Discovery::Etcd { store, .. } => Some(store),
+        Discovery::Etcd(etcd) => Some(&etcd.store),
         Discovery::Dns(_) => None,
     });
     let published = config.listeners.values().flat_map(|it| &it.publish);

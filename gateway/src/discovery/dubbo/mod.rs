@@ -82,7 +82,7 @@ impl Registry {
             shape: &["*", "*"],
             ..Scope::children(INSTANCES)
         };
-        let linger = store.config().session;
+        let linger = config.linger;
         Self {
             store: store.clone(),
             exports: Mirror::start(store, providers_under(&config.root), linger, parse),
@@ -225,6 +225,7 @@ async fn endpoints(key: String, value: Vec<u8>) -> Option<Vec<SocketAddr>> {
     Some(others.chain([named]).collect())
 }
 
+#[cfg(feature = "fuzz")]
 pub(super) fn fuzz(text: &str) {
     for url in [Url::from_key(text), Url::parse(text)]
         .into_iter()

@@ -1,10 +1,15 @@
 //! Where backends are discovered, where the gateway is published, and the fleet's store.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::{net::SocketAddr, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Address, Config, File, Identity, Listener, Protocol, duration, error::Fault};
+pub use self::store::{Kind, Login, Store, Tls};
+use super::{Address, Config, Listener, Protocol, duration, error::Fault};
 
 /// Declares a table that takes the keys of a [`Store`] besides its own. `flatten` would lose the
 /// errors for unknown keys.
@@ -62,7 +67,7 @@ const DUBBO_ROOT: &str = "/dubbo";
 #[serde(try_from = "DiscoveryTable")]
 pub enum Discovery {
     Dubbo(DubboDiscovery),
-    Etcd { store: Store, prefix: String },
+    Etcd(EtcdDiscovery),
     Dns(DnsDiscovery),
 }
 
@@ -74,6 +79,15 @@ pub struct DubboDiscovery {
     pub public_root: String,
     /// The interfaces to take. Empty means all.
     pub services: Vec<String>,
+    /// How long providers that went during an outage stay listed after it.
+    pub linger: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EtcdDiscovery {
+    pub store: Store,
+    pub prefix: String,
+    pub linger: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +104,8 @@ table_with_store!(DiscoveryTable {
     public_root: Option<String>,
     services: Option<Vec<String>>,
     prefix: Option<String>,
+    #[serde(deserialize_with = "duration")]
+    linger: Option<Duration>,
     dns: Option<String>,
     nameservers: Option<Vec<Address>>,
     #[serde(deserialize_with = "duration")]
@@ -98,7 +114,11 @@ table_with_store!(DiscoveryTable {
 
 impl DiscoveryTable {
     fn into_dns(self, name: &str) -> Result<DnsDiscovery, String> {
-        refuse!(self, [zookeeper, etcd, username, password, tls], "dns");
+        refuse!(
+            self,
+            [zookeeper, etcd, username, password, tls, linger],
+            "dns"
+        );
         refuse!(self, [session, root, public_root, services, prefix], "dns");
         let (host, port) = host_and_port(name)?;
         let refresh = self.refresh.unwrap_or(Duration::from_secs(5));
@@ -127,10 +147,16 @@ impl TryFrom<DiscoveryTable> for Discovery {
         }
         refuse!(table, [nameservers, refresh], "a registry");
         let store = table.take_store()?;
+        // As long as a Dubbo provider's session, after which it registers afresh.
+        let linger = table.linger.unwrap_or(Duration::from_secs(60));
         if store.kind == Kind::Etcd {
             refuse!(table, [root, public_root, services], "etcd");
             let prefix = etcd_prefix(table.prefix)?;
-            return Ok(Self::Etcd { store, prefix });
+            return Ok(Self::Etcd(EtcdDiscovery {
+                store,
+                prefix,
+                linger,
+            }));
         }
         refuse!(table, [prefix], "zookeeper; use `root`");
         let root = table
@@ -141,6 +167,7 @@ impl TryFrom<DiscoveryTable> for Discovery {
             root: absolute(&root)?,
             public_root: absolute(table.public_root.as_deref().unwrap_or(DUBBO_ROOT))?,
             services: table.services.unwrap_or_default(),
+            linger,
         }))
     }
 }
@@ -235,101 +262,6 @@ impl TryFrom<FleetTable> for Fleet {
     }
 }
 
-/// How to reach a ZooKeeper ensemble or an etcd cluster.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Store {
-    pub kind: Kind,
-    pub servers: Vec<String>,
-    pub login: Option<Login>,
-    pub tls: Option<Tls>,
-    /// How long a registration outlives the last word from its owner.
-    pub session: Duration,
-}
-
-impl Store {
-    pub const SESSION: Duration = Duration::from_secs(10);
-
-    pub fn checked(self) -> Result<Self, String> {
-        if self.servers.is_empty() {
-            return Err(ONE_STORE.to_owned());
-        }
-        if self.session < Duration::from_secs(1) || self.session > Duration::from_hours(1) {
-            return Err("session must be between \"1s\" and \"1h\"".to_owned());
-        }
-        self.servers.iter().try_for_each(|server| match self.kind {
-            Kind::ZooKeeper => host_and_port(server).map(drop),
-            Kind::Etcd => self.check_url(server),
-        })?;
-        let lacks_ca = self.tls.as_ref().is_some_and(|tls| tls.ca.is_none());
-        if self.kind == Kind::ZooKeeper && lacks_ca {
-            return Err("TLS to ZooKeeper needs tls.ca".to_owned());
-        }
-        Ok(self)
-    }
-
-    fn check_url(&self, server: &str) -> Result<(), String> {
-        let url = url::Url::parse(server).ok();
-        match url.filter(|url| matches!(url.scheme(), "http" | "https")) {
-            None => Err(format!(
-                "{server:?} is not a URL; write one like \"http://127.0.0.1:2379\""
-            )),
-            Some(url) if !url.username().is_empty() => {
-                Err("give credentials as username and password, not in the URL".to_owned())
-            }
-            Some(url) if self.tls.is_some() && url.scheme() == "http" => {
-                Err(format!("tls is set, so {server} must start with https://"))
-            }
-            Some(_) => Ok(()),
-        }
-    }
-}
-
-impl fmt::Display for Store {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            Kind::ZooKeeper => "ZooKeeper",
-            Kind::Etcd => "etcd",
-        };
-        write!(f, "{kind} at {}", self.servers.join(","))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    ZooKeeper,
-    Etcd,
-}
-
-#[derive(Clone, PartialEq)]
-pub struct Login {
-    pub username: String,
-    pub password: String,
-}
-
-impl Login {
-    pub fn new(username: Option<String>, password: Option<String>) -> Result<Option<Self>, String> {
-        match (username, password) {
-            (Some(username), Some(password)) => Ok(Some(Self { username, password })),
-            (None, None) => Ok(None),
-            _ => Err("give both a username and a password, or neither".to_owned()),
-        }
-    }
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Login").field(&self.username).finish()
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    /// The authorities to trust. For etcd, the default is the system's.
-    pub ca: Option<File>,
-    pub identity: Option<Identity>,
-}
-
 impl Config {
     /// The rules that tie a listener's `publish` to its address and its pools.
     pub(super) fn validate_publish(&self, name: &str, listener: &Listener) -> Result<(), Fault> {
@@ -365,7 +297,7 @@ impl Config {
 
 impl Discovery {
     fn would_find(&self, publish: &Publish) -> bool {
-        matches!(self, Self::Etcd { store, prefix } if store.servers == publish.store.servers
+        matches!(self, Self::Etcd(EtcdDiscovery { store, prefix, .. }) if store.servers == publish.store.servers
             && format!("{}/", publish.root).starts_with(&format!("{prefix}/")))
     }
 }
