@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use ebbgate::config::ProviderQos;
 use ebbgate::demo::{Protocol, millis};
 use ebbgate::proxy::dubbo::qos_command;
-use ebbgate_tests::java::{self, Java, Server, Shape};
+use ebbgate_tests::java::{self, Java, Plan, Server, Shape};
 use ebbgate_tests::store::{self, Kind};
 use ebbgate_tests::{Gateway, Process, Signal, config, eventually, free_address};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -20,9 +20,13 @@ use crate::bench::Bench;
 use crate::proxy::Peer;
 use crate::report::Target::{AtMost, Share};
 
-/// `dubbo.service.shutdown.wait`, in milliseconds: Dubbo's default, and one that only a drain
-/// makes safe.
-const WAITS: [(&str, u32); 2] = [("default-wait", 10_000), ("short-wait", 100)];
+/// A name, `dubbo.service.shutdown.wait`, and the length of a call, both in milliseconds. The
+/// first wait is Dubbo's default. A short one is safe without a drain only while calls are shorter.
+const SETTINGS: [(&str, u64, u64); 3] = [
+    ("default-wait", 10_000, 20),
+    ("short-wait", 100, 20),
+    ("short-wait-500ms-calls", 100, 500),
+];
 /// Dubbo registers no loopback address, so the namespace gets one of its own, on a cable to itself.
 const HOST: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
 const NETWORK: &str = "ip link set lo up && ip link add near type veth peer name far \
@@ -52,10 +56,17 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
     let mut survivor = jvm(bench, zookeeper.address).provider(free_address());
     // Each stop takes seconds, so there is one round for every three of the other cases.
     for _ in 0..bench.options.rounds.div_ceil(3) {
-        for (wait_name, wait) in WAITS {
+        for (name, wait, call) in SETTINGS {
             for method in [Method::Drain, Method::Term, Method::Offline] {
-                let stop = stop_one(bench, zookeeper.address, &mut survivor, wait, method).await?;
-                record(bench, wait_name, method, stop);
+                let stop = stop_one(
+                    bench,
+                    zookeeper.address,
+                    &mut survivor,
+                    (wait, call),
+                    method,
+                )
+                .await?;
+                record(bench, name, method, stop);
             }
         }
     }
@@ -67,7 +78,7 @@ async fn stop_one(
     bench: &Bench,
     zookeeper: SocketAddr,
     survivor: &mut Server,
-    wait: u32,
+    (wait, call): (u64, u64),
     method: Method,
 ) -> Result<(f64, usize)> {
     let qos = free_address();
@@ -87,8 +98,13 @@ async fn stop_one(
         prepared.launch().await;
         (gateway, target) = (Some(prepared), format!("dubbo://{listen}"));
     }
-    let mut job = consumer.load(&target, Shape::Unary).await;
-    for _ in 0..10 {
+    let plan = Plan {
+        delay: Duration::from_millis(call),
+        threads: 8,
+        ..Plan::load(Shape::Unary)
+    };
+    let mut job = consumer.start(&target, plan);
+    for _ in 0..5 {
         job.served_by(survivor.address).await;
         job.served_by(doomed.address).await;
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use ebbgate::demo::{Call, Protocol};
+use ebbgate::demo::Protocol;
 use ebbgate_tests::{
     Gateway, Rig, config, for_protocols, free_address, provider, skip_unless_root, soon,
 };
@@ -22,8 +22,7 @@ async fn a_drain_outranks_health_and_an_empty_pool(protocol: Protocol) {
     rig.providers[1].kill().await;
     rig.gateway.await_backend(b, "healthy", false).await;
 
-    let refused = soon("a refusal", rig.client().await.call(Call::quick())).await;
-    refused.unwrap_err();
+    assert!(!rig.serves().await);
     assert_eq!(rig.providers[0].seen().calls, 0);
     assert_eq!(rig.gateway.backend(a).await["state"], "drained");
 

@@ -63,6 +63,14 @@ impl Rig {
         self.index_of(reply.expect("the call succeeds").provider)
     }
 
+    /// Whether a quick call on a link of its own succeeds. A refusal may come as early as the connect.
+    pub async fn serves(&self) -> bool {
+        match Client::connect(self.protocol, self.address).await {
+            Ok(mut client) => soon("an outcome", client.call(Call::quick())).await.is_ok(),
+            Err(_) => false,
+        }
+    }
+
     pub fn index_of(&self, port: u16) -> usize {
         let mut ports = self
             .providers

@@ -4,7 +4,7 @@ mod memory_cap;
 
 use std::time::Duration;
 
-use ebbgate::demo::{Call, Client, Protocol};
+use ebbgate::demo::{Call, Protocol};
 use ebbgate_tests::{Api, Rig, eventually, for_protocols, soon};
 use procfs::process::Process;
 use tokio::net::TcpStream;
@@ -17,11 +17,11 @@ async fn connections_past_the_limit_are_refused_at_once(protocol: Protocol) {
         clients.push(rig.client().await);
         clients[index].call(Call::quick()).await.unwrap();
     }
-    assert!(!soon("a refusal", is_served(&rig)).await);
+    assert!(!rig.serves().await);
     clients[0].call(Call::quick()).await.unwrap();
 
     clients.pop();
-    eventually("room for another", async || is_served(&rig).await).await;
+    eventually("room for another", async || rig.serves().await).await;
 }
 
 for_protocols!(running_out_of_descriptors_neither_spins_nor_silences_the_api: tcp, dubbo);
@@ -55,12 +55,5 @@ async fn running_out_of_descriptors_neither_spins_nor_silences_the_api(protocol:
     soon("a reply", early.call(Call::quick())).await.unwrap();
 
     drop(flood);
-    eventually("service to return", async || is_served(&rig).await).await;
-}
-
-async fn is_served(rig: &Rig) -> bool {
-    match Client::connect(rig.protocol, rig.address).await {
-        Ok(mut client) => client.call(Call::quick()).await.is_ok(),
-        Err(_) => false,
-    }
+    eventually("service to return", async || rig.serves().await).await;
 }

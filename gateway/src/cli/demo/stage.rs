@@ -103,12 +103,17 @@ impl Stage {
         lines[lines.len().saturating_sub(10)..].join("\n")
     }
 
-    /// Stops the gateway gracefully, so that it removes its cgroups, and then all the rest.
+    /// Stops the gateway gracefully, so that it removes its cgroups. The providers die first, or
+    /// it would wait for their calls.
     pub(super) async fn strike(mut self) {
+        for provider in self.services.iter_mut().flat_map(|it| &mut it.providers) {
+            provider.kill().await;
+        }
         if let Some(pid) = self.gateway.id().and_then(|id| Pid::from_raw(id as i32)) {
             _ = kill_process(pid, Signal::TERM);
         }
         _ = timeout(STOP_LIMIT, self.gateway.wait()).await;
+        _ = self.gateway.kill().await;
     }
 }
 
