@@ -8,8 +8,8 @@ use crate::config::LogFormat;
 /// Past this many unwritten lines, new ones are dropped.
 const BACKLOG: usize = 8192;
 
-/// These libraries log every retry, where we log an outage once.
-const DEFAULT_FILTER: &str = "info,zookeeper_client=off,hickory=off";
+/// These libraries log every retry, where we log an outage once, and h2 warns at a client's whim.
+const DEFAULT_FILTER: &str = "info,zookeeper_client=off,hickory=off,h2=error";
 
 /// Sends logs to standard error until the guard is dropped, which flushes them.
 pub(super) fn start(format: LogFormat) -> WorkerGuard {

@@ -60,6 +60,16 @@ async fn the_response_timeout_cuts_neither_a_slow_upload_nor_a_slow_body() {
 }
 
 #[tokio::test]
+async fn an_upload_that_stalls_is_cut_at_the_idle_timeout() {
+    let mut stage = Stage::start(Http1, 1, "listener.front.idle_timeout = '300ms'").await;
+    let mut client = stage
+        .ask("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n.")
+        .await;
+    let _backend = stage.link().await;
+    client.expect(408).await;
+}
+
+#[tokio::test]
 async fn heads_over_the_limit_are_refused_both_ways() {
     let mut stage = Stage::start(Http1, 1, "limits.header = '16KiB'").await;
     let header = |size| format!("X: {}\r\n\r\n", "x".repeat(size));

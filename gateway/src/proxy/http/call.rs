@@ -18,6 +18,7 @@ use super::{
     body::{Charge, Piece},
     caller::{Caller, Watch},
     failure::{Failure, Miss},
+    front::idle_timeout,
     grpc,
     head::{Head, Upgrade},
     upload::{Source, Upload},
@@ -278,13 +279,26 @@ impl Call {
             Exchange::begin(channel, far, &self.head, &self.upload)?,
             lease,
         ));
-        let (watch, upload) = (&self.watch, &mut self.upload);
+        let (watch, upload, is_grpc) = (&self.watch, &mut self.upload, self.head.traits.grpc);
         let (head, is_whole) = poll_fn(|cx| {
-            watch.check(cx)?;
+            watch.check(cx).map_err(|failure| match failure {
+                Failure::Timeout if !upload.has_arrived() => Failure::Request(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "the request's body has stalled",
+                ),
+                failure => failure,
+            })?;
             leg.tend(cx, upload)?;
             // The backend's time starts when it has the whole request, so a long upload is not cut.
-            if let Some(timeout) = timeout.take_if(|_| upload.has_arrived()) {
-                watch.set_timeout(Instant::now().checked_add(timeout));
+            // Until then each piece restarts the clock, but a gRPC stream may be silent for ever.
+            let limit = match upload.has_arrived() {
+                true => timeout.take(),
+                false => {
+                    (!is_grpc && timeout.is_some()).then(|| idle_timeout(&watch.caller.client))
+                }
+            };
+            if let Some(limit) = limit {
+                watch.set_timeout(Instant::now().checked_add(limit));
             }
             leg.poll_head(cx)
         })

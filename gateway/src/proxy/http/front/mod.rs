@@ -137,7 +137,7 @@ impl Resting {
                 Poll::Pending => break,
             }
         }
-        let idle_due = self.caller.last_work.get() + config.idle_timeout.unwrap_or(IDLE_TIMEOUT);
+        let idle_due = self.caller.last_work.get() + idle_timeout(client);
         let quiet_due = closure
             .filter(|_| self.unread.is_empty())
             .map(|closure| quiet_due(&self.caller, &closure));
@@ -153,6 +153,17 @@ impl Resting {
 
 fn chose_http2(stream: &Stream) -> bool {
     matches!(stream, Stream::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
+}
+
+/// How long a client may be silent between requests, or inside a body.
+pub(super) fn idle_timeout(client: &Client) -> Duration {
+    client
+        .listener
+        .plan()
+        .setup
+        .config
+        .idle_timeout
+        .unwrap_or(IDLE_TIMEOUT)
 }
 
 /// A TLS session cannot move to a newer process.
