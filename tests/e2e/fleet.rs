@@ -327,6 +327,28 @@ async fn drains_outlast_a_store_that_restarts_or_loses_its_data(mut store: Serve
     assert_eq!(fleet.providers[0].seen().calls, 0);
 }
 
+for_stores!(a_gateway_serves_nothing_until_it_has_joined);
+async fn a_gateway_serves_nothing_until_it_has_joined(mut store: Server) {
+    let mut fleet = Fleet::start(&store, 1).await;
+    let gateway = &mut fleet.gateways[0];
+    gateway.stop().await;
+    store.kill();
+    gateway.spawn();
+    eventually("the gateway to give up waiting", async || {
+        gateway.log().contains("serving nothing")
+    })
+    .await;
+    let mut client = Client::connect(PROTOCOL, fleet.listeners[0]).await.unwrap();
+    let call = tokio::spawn(async move { client.call(Call::quick()).await });
+    assert_eq!(gateway.get("/ready").await.status, 503);
+    assert_eq!(gateway.status().await["listeners"][0]["connections"], 0);
+    store.restart().await;
+    ebbgate_tests::soon("the queued call", call)
+        .await
+        .unwrap()
+        .unwrap();
+}
+
 for_stores!(membership_and_verdicts_pass_through_upgrades);
 async fn membership_and_verdicts_pass_through_upgrades(store: Server) {
     let fleet = Fleet::start(&store, 2).await;

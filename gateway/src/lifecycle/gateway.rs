@@ -34,8 +34,8 @@ use crate::{
     proxy::{self, Consignment, Workers},
 };
 
-/// How long a fleet's store may delay the first call. `/ready` waits however long it takes.
-const JOINING: Duration = Duration::from_secs(5);
+/// How long a start may take before signals are heeded. Only a fleet's store makes it take longer.
+const OPENING: Duration = Duration::from_secs(8);
 
 pub(super) struct Gateway {
     pub(super) source: Source,
@@ -141,7 +141,20 @@ impl Gateway {
             )));
         }
         if predecessor.is_none() {
-            tasks.push(open(&control, &operator, &readiness).await?);
+            tasks.push(tokio::spawn(open(
+                control.clone(),
+                operator.clone(),
+                readiness.clone(),
+            )));
+            if timeout(
+                OPENING,
+                readiness.flags.subscribe().wait_for(|flags| flags.started),
+            )
+            .await
+            .is_err()
+            {
+                tracing::warn!("the fleet's store has not answered; serving nothing until it does");
+            }
         }
         Ok(Self {
             source,
@@ -184,24 +197,13 @@ pub(super) fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-/// Begins to accept, once the fleet's drains are known and the first checks have run.
-async fn open(
-    control: &Control,
-    operator: &Operator,
-    readiness: &Readiness,
-) -> Result<tokio::task::JoinHandle<()>> {
-    if timeout(JOINING, operator.joined()).await.is_err() {
-        tracing::warn!(
-            "the fleet's store has not answered; serving by the drains on disk until it does"
-        );
-    }
+/// Begins to accept, once the fleet's verdicts cover this gateway and the first checks have run.
+async fn open(control: Control, operator: Operator, readiness: Readiness) {
+    operator.joined().await;
     control.open();
-    control.until(|snapshot| snapshot.booted).await?;
-    let (operator, readiness) = (operator.clone(), readiness.clone());
-    Ok(tokio::spawn(async move {
-        operator.joined().await;
+    if control.until(|snapshot| snapshot.booted).await.is_ok() {
         readiness.update(|flags| flags.started = true);
-    }))
+    }
 }
 
 fn start_kernel(config: &Config, state_dir: &Path) -> Result<(Option<Kernel>, KernelStatus)> {

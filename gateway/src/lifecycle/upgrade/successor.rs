@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::timeout;
 
 use super::{
@@ -34,6 +34,10 @@ pub(in crate::lifecycle) struct Successor {
 
 impl Gateway {
     pub(in crate::lifecycle) async fn upgrade(&mut self) -> Result<Successor> {
+        ensure!(
+            self.readiness.flags().started,
+            "this gateway has yet to join its fleet, and serves nothing; restart it instead"
+        );
         let (channel, theirs) = Channel::pair()?;
         // By the name that it was started with, since that is what a deploy replaces.
         let mut arguments = env::args_os();
