@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::server::Link;
+use super::server::{Link, Phase};
 use crate::demo::call::split_message;
 use crate::demo::wire::{Stream, Wire, split_frame};
 use crate::demo::{Call, Reply};
@@ -67,7 +67,8 @@ pub(super) async fn serve_dubbo(link: &Link, stream: impl Stream) -> io::Result<
             biased;
             Some((header, reply)) = running.next() => answer(header, reply, &mut wire.output),
             open = wire.exchange() => if !open? { return Ok(()) },
-            Ok(()) = phase.changed() => {
+            // A kill says nothing.
+            Ok(()) = phase.changed() => if *phase.borrow() == Phase::Stopping {
                 wire.send(&codec::event_frame(Event::ReadOnly, Serialization::HESSIAN2, 0));
             }
         }
