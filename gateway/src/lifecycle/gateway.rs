@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Shutdown, SocketAddr, TcpListener},
+    net::{SocketAddr, TcpListener},
     num::NonZeroUsize,
     path::Path,
     sync::Arc,
@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::{
     sync::{mpsc, watch},
+    task::JoinHandle,
     time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -103,10 +104,7 @@ impl Gateway {
             control.open();
             predecessor.commit(&mut elders).await?;
             // The new configuration has no use for these, and nobody else accepts on them now.
-            sockets
-                .0
-                .values()
-                .for_each(|socket| _ = socket.shutdown(Shutdown::Read));
+            sockets.stop_listening();
             readiness.update(|flags| flags.started = true);
         } else {
             state_dir
@@ -141,20 +139,7 @@ impl Gateway {
             )));
         }
         if predecessor.is_none() {
-            tasks.push(tokio::spawn(open(
-                control.clone(),
-                operator.clone(),
-                readiness.clone(),
-            )));
-            if timeout(
-                OPENING,
-                readiness.flags.subscribe().wait_for(|flags| flags.started),
-            )
-            .await
-            .is_err()
-            {
-                tracing::warn!("the fleet's store has not answered; serving nothing until it does");
-            }
+            tasks.push(open(&control, &operator, &readiness).await);
         }
         Ok(Self {
             source,
@@ -198,12 +183,21 @@ pub(super) fn notify(states: &[NotifyState<'_>]) {
 }
 
 /// Begins to accept, once the fleet's verdicts cover this gateway and the first checks have run.
-async fn open(control: Control, operator: Operator, readiness: Readiness) {
-    operator.joined().await;
-    control.open();
-    if control.until(|snapshot| snapshot.booted).await.is_ok() {
-        readiness.update(|flags| flags.started = true);
+async fn open(control: &Control, operator: &Operator, readiness: &Readiness) -> JoinHandle<()> {
+    let mut flags = readiness.flags.subscribe();
+    let (control, operator, readiness) = (control.clone(), operator.clone(), readiness.clone());
+    let opening = tokio::spawn(async move {
+        operator.joined().await;
+        control.open();
+        if control.until(|snapshot| snapshot.booted).await.is_ok() {
+            readiness.update(|flags| flags.started = true);
+        }
+    });
+    let started = flags.wait_for(|flags| flags.started);
+    if timeout(OPENING, started).await.is_err() {
+        tracing::warn!("the fleet's store has not answered; serving nothing until it does");
     }
+    opening
 }
 
 fn start_kernel(config: &Config, state_dir: &Path) -> Result<(Option<Kernel>, KernelStatus)> {

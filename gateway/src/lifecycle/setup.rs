@@ -1,6 +1,10 @@
 //! Does everything about a configuration that can fail, before any of it takes effect.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{Shutdown, SocketAddr},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use socket2::Socket;
@@ -24,6 +28,13 @@ impl Sockets {
                 .map(|entry| (entry.setup.config.listen.socket, entry.setup.socket.clone()))
                 .collect(),
         )
+    }
+
+    /// For every process that shares them.
+    pub(super) fn stop_listening(self) {
+        for socket in self.0.into_values() {
+            _ = socket.shutdown(Shutdown::Read);
+        }
     }
 
     /// Takes the socket for an address, or binds a new one.
