@@ -26,9 +26,6 @@ const PROTOCOLS: [Protocol; 5] = [
     Protocol::Dubbo,
 ];
 
-/// How h2 fails a stream for a GOAWAY with NO_ERROR.
-const GRACEFUL_GOAWAY: &str = "connection error received: not a result of an error";
-
 #[tokio::test]
 async fn no_call_is_lost_or_repeated_and_nothing_leaks() {
     let setting = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
@@ -138,16 +135,6 @@ impl Service {
         let mut audit = load.stop().await.audit(&self.providers);
         let ids = |provider: &Provider| provider.runs().iter().map(|run| run.id).collect();
         let ran: Vec<HashSet<_>> = self.providers.iter().map(ids).collect();
-        // A stream above a final GOAWAY's last id provably never ran, and the protocol has its client
-        // send it again. These clients never do, so such calls are counted apart.
-        let refused = audit.failed.extract_if(.., |failure| {
-            failure.cause == GRACEFUL_GOAWAY && !ran.iter().any(|ids| ids.contains(&failure.id))
-        });
-        println!(
-            "{}: {} refused unrun by a GOAWAY",
-            self.protocol,
-            refused.count()
-        );
         let failed = audit.failed.len();
         audit.failed.retain(|failure| {
             let runner = ran.iter().position(|ids| ids.contains(&failure.id));

@@ -98,13 +98,9 @@ async fn a_client_that_never_acknowledges_the_goaway_is_closed_when_quiet() {
     client.frame(|frame| frame.kind == Frame::DATA).await;
     rig.gateway.post(DRAIN_LISTENER).await.verdict("clean");
     for last in [u32::MAX >> 1, 1] {
-        assert_eq!(
-            client
-                .frame(|frame| frame.kind == Frame::GOAWAY)
-                .await
-                .words(),
-            [last, 0]
-        );
+        client
+            .frame(|frame| frame.kind == Frame::GOAWAY && frame.words() == [last, 0])
+            .await;
     }
     assert_eq!(client.rest().await.unwrap(), b"");
 }

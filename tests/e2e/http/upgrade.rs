@@ -55,6 +55,24 @@ async fn a_keep_alive_client_is_answered_wherever_the_upgrade_finds_its_post() {
 }
 
 #[tokio::test]
+async fn a_client_may_acknowledge_a_ping_ahead_of_a_stream_that_it_had_queued() {
+    let mut stage = Stage::start(Http2, 1, "drain.quiet = '1m'").await;
+    let mut client = Raw::connect_http2(stage.rig.address).await;
+    client.send(Frame::get(1, "/silent")).await;
+    let _silent = stage.stream().await;
+    upgrade(&stage).await;
+    client.frame(|frame| frame.kind == Frame::GOAWAY).await;
+    // The gateway's own PING would come before the answer to this one.
+    client
+        .send(Frame::encode(Frame::PING, 0, 0, b"the test"))
+        .await;
+    let ping = client.frame(|frame| frame.kind == Frame::PING).await;
+    assert_eq!(ping.payload, &b"the test"[..]);
+    client.send(Frame::get(3, "/queued")).await;
+    assert_eq!(stage.stream().await.request.uri().path(), "/queued");
+}
+
+#[tokio::test]
 async fn streams_that_cross_the_goaway_complete_and_a_silent_streams_client_is_told() {
     let mut stage = Stage::start(Http2, 1, "").await;
     let mut client = Raw::connect_http2(stage.rig.address).await;

@@ -69,6 +69,15 @@ impl Wire {
         Poll::Pending
     }
 
+    /// Queues bytes of our own, unless the library may be in the middle of a frame.
+    pub(super) fn interject(&self, bytes: &[u8]) -> bool {
+        let state = &mut *self.0.borrow_mut();
+        if !state.blocked {
+            state.unwritten.extend_from_slice(bytes);
+        }
+        !state.blocked
+    }
+
     pub(super) fn is_blocked(&self) -> bool {
         self.0.borrow().blocked
     }

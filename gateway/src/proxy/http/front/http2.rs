@@ -33,6 +33,10 @@ use crate::proxy::{
     stream::Stream,
 };
 
+/// A GOAWAY with NO_ERROR that refuses no stream.
+const FIRST_GOAWAY: &[u8] = &[
+    0, 0, 8, 7, 0, 0, 0, 0, 0, 0x7f, 0xff, 0xff, 0xff, 0, 0, 0, 0,
+];
 const STREAM_WINDOW: u32 = 256 << 10;
 /// The memory that h2 takes for a link.
 const FOOTPRINT: usize = 36 << 10;
@@ -103,6 +107,9 @@ enum Audience {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Serving,
+    /// The PING waits until then. A client may acknowledge it ahead of streams that it had already
+    /// queued, and the final GOAWAY would refuse those.
+    Warned(Instant),
     Notified,
     Closing,
 }
@@ -187,11 +194,19 @@ impl<'a> Session<'a> {
             Audience::Ordinary => closure.is_some() || client.worker().is_superseded(),
             Audience::Unknown | Audience::Triple => closure.is_some(),
         };
-        if is_leaving && self.stage == Stage::Serving {
-            client.listener.traffic.borrow_mut().notices += 1;
-            self.stage = Stage::Notified;
-            self.connection.graceful_shutdown();
-            return true;
+        match self.stage {
+            Stage::Serving if is_leaving && self.wire.interject(FIRST_GOAWAY) => {
+                client.listener.traffic.borrow_mut().notices += 1;
+                self.stage =
+                    Stage::Warned(Instant::now() + client.worker().config().drain.quiet / 2);
+                return true;
+            }
+            Stage::Warned(due) if self.alarm.poll(cx, due).is_ready() => {
+                self.stage = Stage::Notified;
+                self.connection.graceful_shutdown();
+                return true;
+            }
+            _ => {}
         }
         // A stream outlives its call while the end of its response waits for the client's window.
         if !has_no_calls || self.connection.has_streams() {
