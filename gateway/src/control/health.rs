@@ -1,8 +1,9 @@
 //! One checking task per backend.
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use futures_util::future::{BoxFuture, join_all};
+use rustc_hash::FxHashMap;
 use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
@@ -31,7 +32,14 @@ pub struct ProbeTarget {
 pub(super) struct Checkers {
     probe: Probe,
     control: Control,
-    running: HashMap<SocketAddr, (watch::Sender<Orders>, AbortOnDropHandle<()>)>,
+    running: FxHashMap<SocketAddr, Checker>,
+}
+
+struct Checker {
+    orders: watch::Sender<Orders>,
+    /// A copy of the one in its orders, which is costly to look at for thousands of backends.
+    vigil: Vigil,
+    _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Clone)]
@@ -46,7 +54,7 @@ impl Checkers {
         Self {
             probe,
             control,
-            running: HashMap::new(),
+            running: FxHashMap::default(),
         }
     }
 
@@ -63,8 +71,17 @@ impl Checkers {
                     .pools
                     .get(name)
                     .filter(|other| Arc::ptr_eq(&other.setup, &pool.setup));
+                // Both lists are in address order, so one pass finds the differences.
+                let mut others = other
+                    .map_or(&[][..], |other| &other.members)
+                    .iter()
+                    .peekable();
                 pool.members.iter().filter(move |member| {
-                    other.and_then(|other| other.member(member.address)) != Some(member)
+                    while others
+                        .next_if(|other| other.address < member.address)
+                        .is_some()
+                    {}
+                    others.peek() != Some(member)
                 })
             });
             members.map(|member| member.address).collect::<Vec<_>>()
@@ -82,7 +99,9 @@ impl Checkers {
                 .collect();
             match self.running.get(&address) {
                 _ if targets.is_empty() => {}
-                Some((orders, _)) => orders.send_modify(|orders| orders.targets = targets),
+                Some(Checker { orders, .. }) => {
+                    orders.send_modify(|orders| orders.targets = targets)
+                }
                 None => {
                     let (orders, received) = watch::channel(Orders {
                         targets,
@@ -94,17 +113,25 @@ impl Checkers {
                         self.probe,
                         self.control.clone(),
                     ));
-                    self.running
-                        .insert(address, (orders, AbortOnDropHandle::new(task)));
+                    self.running.insert(
+                        address,
+                        Checker {
+                            orders,
+                            vigil: Vigil::First,
+                            _task: AbortOnDropHandle::new(task),
+                        },
+                    );
                 }
             }
         }
-        self.running.retain(|address, (orders, _)| {
+        self.running.retain(|address, checker| {
             let Some(backend) = new.backends.get(address) else {
                 return false;
             };
             let vigil = Vigil::from(backend);
-            orders.send_if_modified(|orders| std::mem::replace(&mut orders.vigil, vigil) != vigil);
+            if std::mem::replace(&mut checker.vigil, vigil) != vigil {
+                checker.orders.send_modify(|orders| orders.vigil = vigil);
+            }
             // One that has left is still watched if its restart would lift a reason.
             backend.reasons.awaits_restart() || !backend.reasons.contains(Reason::Unlisted)
         });

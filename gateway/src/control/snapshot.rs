@@ -2,6 +2,9 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
+
 use super::{ListenerSetup, PoolSetup};
 use crate::{
     config::Config,
@@ -15,7 +18,8 @@ pub struct Snapshot {
     pub number: u64,
     pub config: Arc<Config>,
     /// With those that left their pools, until a while after they have drained.
-    pub backends: BTreeMap<SocketAddr, BackendView>,
+    /// In address order.
+    pub backends: IndexMap<SocketAddr, BackendView, FxBuildHasher>,
     /// A pool whose setup and members have not changed keeps its `Arc`.
     pub pools: BTreeMap<Name, Arc<PoolView>>,
     pub listeners: BTreeMap<Name, ListenerEntry>,

@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustc_hash::FxHashMap;
+
 use super::{
     BackendView, Check, Closure, Holder, Name, Reason, Reasons, Report, Serving, State, Subject,
     Until, Verdict, backend::Backend, ledger::Ledger,
@@ -45,18 +47,21 @@ impl Core {
     }
 
     pub fn handle_layout(&mut self, layout: Layout, now: Instant) {
-        let mut listed = BTreeMap::<SocketAddr, Duration>::new();
+        let mut listed = FxHashMap::<SocketAddr, Duration>::default();
         for (address, warmup) in layout.pools.values().flat_map(|pool| &pool.members) {
             let longest = listed.entry(*address).or_default();
             *longest = (*longest).max(*warmup);
-            self.backends
-                .entry(*address)
-                .or_insert_with(|| Backend::new(now));
         }
         for (address, backend) in &mut self.backends {
-            let warmup = listed.get(address);
-            backend.warmup = warmup.copied().unwrap_or_default();
+            let warmup = listed.remove(address);
+            backend.warmup = warmup.unwrap_or_default();
             backend.set_listed(warmup.is_some(), now);
+        }
+        for (address, warmup) in listed {
+            self.backends
+                .entry(address)
+                .or_insert(Backend::new(now))
+                .warmup = warmup;
         }
         for (name, _) in self
             .listeners

@@ -245,7 +245,7 @@ impl<'a> Obedience<'a> {
     /// The drains that ended here by themselves, and the leaves that a registry has undone.
     fn spent(&self, orders: &Orders, snapshot: &Snapshot) -> Spent {
         let drains = self.drains.iter().filter(|(address, duty)| {
-            let view = snapshot.backends.get(address);
+            let view = snapshot.backends.get(*address);
             let is_lifted = duty.begun && view.is_none_or(|it| !it.reasons.contains(Reason::Fleet));
             match orders.drains.get(address).map(|drain| drain.until) {
                 Some(Until::Restart) => is_lifted,

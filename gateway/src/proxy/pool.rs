@@ -3,14 +3,14 @@
 use std::{
     borrow::Cow,
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, hash_map::Entry},
     net::SocketAddr,
     rc::Rc,
     sync::Arc,
     time::Instant,
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::timeout_at};
 
 use super::{upstream::Upstream, worker::Worker};
@@ -156,23 +156,28 @@ impl Pool {
         let relisted = !Arc::ptr_eq(&self.view.replace(view.clone()), view);
         let mut upstreams = self.upstreams.borrow_mut();
         if relisted {
-            let stale = |address: &SocketAddr, upstream: &mut Rc<Upstream>| {
-                !view
-                    .member(*address)
-                    .is_some_and(|member| upstream.try_update(&view.setup, member))
-            };
-            upstreams
-                .extract_if(stale)
-                .for_each(|(_, upstream)| upstream.retire());
-            for (member, gate) in view
-                .members
-                .iter()
-                .filter_map(|member| Some((member, gates.get(&member.address)?)))
-            {
-                upstreams
-                    .entry(member.address)
-                    .or_insert_with(|| Upstream::new(&self.worker, gate, &view.setup, member));
+            let mut old = std::mem::replace(
+                &mut *upstreams,
+                FxHashMap::with_capacity_and_hasher(view.members.len(), FxBuildHasher),
+            );
+            for member in &view.members {
+                let kept = match old.entry(member.address) {
+                    Entry::Occupied(entry) if entry.get().try_update(&view.setup, member) => {
+                        Some(entry.remove())
+                    }
+                    _ => None,
+                };
+                let new = || {
+                    Some(Upstream::new(
+                        &self.worker,
+                        gates.get(&member.address)?,
+                        &view.setup,
+                        member,
+                    ))
+                };
+                upstreams.extend(kept.or_else(new).map(|upstream| (member.address, upstream)));
             }
+            old.into_values().for_each(|upstream| upstream.retire());
         }
         let serving: Vec<_> = snapshot.serving(view).collect();
         let shares = || {

@@ -63,6 +63,9 @@ impl Upstream {
 
     /// Takes new settings, unless its open links would be wrong under them.
     pub(super) fn try_update(&self, pool: &Arc<PoolSetup>, member: &Member) -> bool {
+        if Arc::ptr_eq(&self.pool.borrow(), pool) {
+            return self.member.host == member.host;
+        }
         let old = self.pool();
         let fits = (
             &old.config.tls,
