@@ -66,7 +66,10 @@ impl Selector {
     }
 
     pub(super) fn unknown(&self) -> Error {
-        Error::not_found(format!("there is no backend {}", self.text))
+        Error::not_found(format!(
+            "there is no backend {}; `ebbgate status` lists them",
+            self.text
+        ))
     }
 }
 

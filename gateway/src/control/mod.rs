@@ -33,9 +33,9 @@ use crate::drain::{BelowMinimum, Name, Subject};
 /// Why a command was refused, or did not finish.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no {0}")]
+    #[error("there is no {0}; `ebbgate status` lists them")]
     UnknownSubject(Subject),
-    #[error("there is no pool {0}")]
+    #[error("there is no pool {0}; `ebbgate status` lists them")]
     UnknownPool(Name),
     #[error("{address} is not in pool {pool}")]
     NotAMember { pool: Name, address: SocketAddr },

@@ -280,6 +280,7 @@ impl Call {
             lease,
         ));
         let (watch, upload, is_grpc) = (&self.watch, &mut self.upload, self.head.traits.grpc);
+        let mut timed = None;
         let (head, is_whole) = poll_fn(|cx| {
             watch.check(cx).map_err(|failure| match failure {
                 Failure::Timeout if !upload.has_arrived() => Failure::Request(
@@ -293,9 +294,8 @@ impl Call {
             // Until then each piece restarts the clock, but a gRPC stream may be silent for ever.
             let limit = match upload.has_arrived() {
                 true => timeout.take(),
-                false => {
-                    (!is_grpc && timeout.is_some()).then(|| idle_timeout(&watch.caller.client))
-                }
+                false if is_grpc || timed.replace(upload.pieces) == Some(upload.pieces) => None,
+                false => timeout.map(|_| idle_timeout(&watch.caller.client)),
             };
             if let Some(limit) = limit {
                 watch.set_timeout(Instant::now().checked_add(limit));

@@ -33,6 +33,8 @@ pub(super) struct Upload {
     /// How much more may be kept. `None` once there can be no resend.
     room: Option<usize>,
     ending: Option<Ending>,
+    /// How many pieces have come from the client.
+    pub(super) pieces: u64,
 }
 
 enum Ending {
@@ -51,6 +53,7 @@ impl Upload {
             replayed: 0,
             room: Some(replay),
             ending,
+            pieces: 0,
         }
     }
 
@@ -92,6 +95,7 @@ impl Upload {
             (None, Source::Http2(inflow)) => ready!(inflow.poll_piece(cx)).ok(),
         };
         let piece = piece.ok_or(Failure::BrokenBody)?;
+        self.pieces += 1;
         self.keep(&piece);
         Poll::Ready(Ok(piece))
     }
