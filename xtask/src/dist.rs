@@ -12,8 +12,9 @@ pub(crate) const NEEDS: &[Need] = &[("dpkg-shlibdeps", "dpkg-dev")];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAINTAINER: &str = "The ebbgate contributors <maintainers@ebbgate.invalid>";
 
-const MANUAL: [&str; 7] = [
+const MANUAL: [&str; 8] = [
     "README.md",
+    "CHANGELOG.md",
     "LICENSE-APACHE",
     "LICENSE-MIT",
     "docs",
