@@ -65,7 +65,6 @@ impl Elders {
     }
 
     pub(super) fn resume(&mut self) {
-        self.pause = CancellationToken::new();
         for elder in self.paused.drain(..) {
             self.attending.spawn(elder.attend(
                 self.control.clone(),
@@ -77,7 +76,7 @@ impl Elders {
 
     /// Stops using the channels, between two messages, so that they can be passed to a successor.
     pub(super) async fn pause(&mut self) {
-        self.pause.cancel();
+        mem::take(&mut self.pause).cancel();
         self.paused.extend(
             mem::take(&mut self.attending)
                 .join_all()
