@@ -192,5 +192,9 @@ async fn a_spring_boot_provider_under_wrap_is_replaced_with_no_failed_call() {
     load.served_by(new.address).await;
 
     assert_eq!(consumer.links(address), links, "the consumer reconnected");
-    load.stop().await.assert_clean([&mut old, &mut new]);
+    let report = load.stop().await;
+    // The JVM has a process group of its own, so only `wrap` can end it.
+    new.process().signal(Signal::TERM);
+    assert_eq!(new.process().wait().await.code(), Some(143));
+    report.assert_clean([&mut old, &mut new]);
 }
