@@ -17,7 +17,7 @@ use super::{
     task::{Command, Outlets, Task},
 };
 use crate::{
-    drain::{BackendView, Holder, Name, Order, Part, Reason, State, Subject, Verdict},
+    drain::{BackendView, Holder, Name, Order, Reason, State, Subject, Verdict},
     pool::Member,
 };
 
@@ -329,21 +329,13 @@ pub struct PendingDrain {
 impl PendingDrain {
     /// The worst of the subjects' verdicts.
     pub async fn verdict(self) -> Result<Verdict, Error> {
+        self.verdicts().await.map(Verdict::of_subjects)
+    }
+
+    /// Each subject's verdict.
+    pub async fn verdicts(self) -> Result<Vec<(Subject, Verdict)>, Error> {
         let verdicts = try_join_all(self.verdicts).await.map_err(|_| Error::Gone)?;
-        Ok(match <[_; 1]>::try_from(verdicts) {
-            Ok([only]) => only,
-            Err(verdicts) => {
-                let parts = self.subjects.iter().zip(verdicts);
-                Verdict::worst(
-                    parts
-                        .map(|(subject, verdict)| Part {
-                            name: subject.to_string(),
-                            verdict,
-                        })
-                        .collect(),
-                )
-            }
-        })
+        Ok(self.subjects.into_iter().zip(verdicts).collect())
     }
 }
 

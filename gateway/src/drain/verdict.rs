@@ -5,6 +5,8 @@ use std::{fmt, net::SocketAddr, ops::AddAssign};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Subject;
+
 /// The answer to a drain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Verdict {
@@ -26,6 +28,18 @@ impl Verdict {
             outcome: Outcome::Unconfirmed,
             blockers: vec![blocker],
             ..Self::default()
+        }
+    }
+
+    /// The verdict on a request about several subjects, or about one, which then needs no list.
+    pub fn of_subjects(verdicts: impl IntoIterator<Item = (Subject, Self)>) -> Self {
+        let parts = verdicts.into_iter().map(|(subject, verdict)| Part {
+            name: subject.to_string(),
+            verdict,
+        });
+        match <[_; 1]>::try_from(Vec::from_iter(parts)) {
+            Ok([only]) => only.verdict,
+            Err(parts) => Self::worst(parts),
         }
     }
 

@@ -267,7 +267,7 @@ impl From<PendingDrain> for PendingVerdict {
 }
 
 type Shared<'a> = (&'a Arc<Seat>, Vec<SocketAddr>);
-type Verdicts = BoxFuture<'static, Result<Vec<(SocketAddr, Verdict)>, Error>>;
+type Verdicts = BoxFuture<'static, Result<Vec<(Subject, Verdict)>, Error>>;
 
 /// Returns once the order is recorded. With the store down it drains here, and says so.
 async fn drain_everywhere(
@@ -299,11 +299,9 @@ async fn drain_everywhere(
             let request = request(subjects, order, by, Announce::No);
             let pending = seat.control.drain(request).await?;
             Ok(Box::pin(async move {
-                let own = pending.verdict().await?;
-                let verdict = |index: usize| own.members.get(index).map_or(&own, |it| &it.verdict);
-                let verdicts = addresses.iter().enumerate();
+                let own = pending.verdicts().await?.into_iter();
                 let verdicts =
-                    verdicts.map(|(index, at)| (*at, only_here(verdict(index), &through, &cause)));
+                    own.map(|(subject, own)| (subject, only_here(own, &through, &cause)));
                 Ok(verdicts.collect())
             }))
         }
@@ -311,14 +309,14 @@ async fn drain_everywhere(
     }
 }
 
-fn only_here(own: &Verdict, name: &str, cause: &str) -> Verdict {
+fn only_here(own: Verdict, name: &str, cause: &str) -> Verdict {
     let what = format!("{cause}; the other members may not know of this drain, so repeat it");
     let part = |name: &str, verdict| Part {
         name: name.to_owned(),
         verdict,
     };
     Verdict::worst(vec![
-        part(name, signed(own.clone(), name)),
+        part(name, signed(own, name)),
         part("store", Verdict::unconfirmed(Blocker::new("store", what))),
     ])
 }
@@ -327,21 +325,12 @@ fn only_here(own: &Verdict, name: &str, cause: &str) -> Verdict {
 async fn announce(
     control: &Control,
     by: String,
-    verdicts: Vec<(SocketAddr, Verdict)>,
+    verdicts: Vec<(Subject, Verdict)>,
 ) -> Result<Verdict, Error> {
-    let mut parts = Vec::new();
-    for (address, verdict) in verdicts {
-        let subject = Subject::Backend(address);
-        let name = subject.to_string();
-        control
-            .announce(subject, by.clone(), verdict.clone())
-            .await?;
-        parts.push(Part { name, verdict });
+    for (subject, verdict) in verdicts.iter().cloned() {
+        control.announce(subject, by.clone(), verdict).await?;
     }
-    Ok(match <[_; 1]>::try_from(parts) {
-        Ok([only]) => only.verdict,
-        Err(parts) => Verdict::worst(parts),
-    })
+    Ok(Verdict::of_subjects(verdicts))
 }
 
 fn request(subjects: Vec<Subject>, order: Order, by: String, announce: Announce) -> DrainRequest {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     control::Error,
-    drain::{Blocker, Outcome, Part, Until, Verdict},
+    drain::{Blocker, Outcome, Part, Subject, Until, Verdict},
     store::Mirror,
 };
 
@@ -46,10 +46,7 @@ impl<'a> Poll<'a> {
     }
 
     /// Must start after the order is in the store, so that it misses no member that missed it.
-    pub(super) async fn run(
-        mut self,
-        limit: Duration,
-    ) -> Result<Vec<(SocketAddr, Verdict)>, Error> {
+    pub(super) async fn run(mut self, limit: Duration) -> Result<Vec<(Subject, Verdict)>, Error> {
         let seat = self.seat;
         let deadline = Instant::now() + limit + GRACE;
         // A member whose verdicts cannot be read is a member all the same.
@@ -88,7 +85,7 @@ impl<'a> Poll<'a> {
         let verdicts = self
             .heard
             .keys()
-            .map(|at| (*at, self.combine(*at, &names, &silence)));
+            .map(|at| (Subject::Backend(*at), self.combine(*at, &names, &silence)));
         Ok(verdicts.collect())
     }
 
