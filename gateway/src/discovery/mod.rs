@@ -4,6 +4,7 @@ mod dns;
 mod dubbo;
 mod etcd;
 mod publish;
+mod registrar;
 mod vigil;
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
@@ -15,7 +16,7 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker},
 };
 
-pub use self::etcd::{EtcdOptions, Registrar};
+pub use self::registrar::{EtcdOptions, Registrar};
 use self::vigil::Vigil;
 use crate::{
     config::{

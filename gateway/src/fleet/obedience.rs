@@ -15,8 +15,7 @@ use futures_util::{
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    operator::LIFTED_BY_RESUME,
-    orders::{Drain, Orders, Serial, Spent},
+    orders::{Drain, LIFTED_BY_RESUME, Orders, Serial, Spent},
     poll::GRACE,
     seat::Seat,
 };

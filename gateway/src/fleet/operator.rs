@@ -9,7 +9,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     attendance::attend,
     obedience::Obedience,
-    orders::{Drain, Orders, Serial},
+    orders::{Drain, LIFTED_BY_RESUME, Orders, Serial},
     poll::{Poll, signed},
     seat::{Roll, Seat},
 };
@@ -19,7 +19,6 @@ use crate::{
     drain::{Blocker, Name, Order, Outcome, Part, Reason, Subject, Until, Verdict},
 };
 
-pub(super) const LIFTED_BY_RESUME: &[Reason] = &[Reason::Operator, Reason::Fleet, Reason::ReadOnly];
 /// How long a stopping gateway waits for the store.
 const LEAVING: Duration = Duration::from_secs(2);
 

@@ -13,6 +13,7 @@ use crate::{
     drain::{BelowMinimum, Name, Reason, Until},
 };
 
+pub(super) const LIFTED_BY_RESUME: &[Reason] = &[Reason::Operator, Reason::Fleet, Reason::ReadOnly];
 /// How many resumes, and how many leaves from each pool, are kept for members that were away.
 const RESUMES_KEPT: usize = 64;
 const LEAVES_KEPT: usize = 256;

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{
     Plane,
     plan::Plan,
-    sockets::{Adopted, End, Found, Scan, Target, listens_everywhere},
+    scan::{Adopted, End, Found, Scan, Target, listens_everywhere},
     survey::{Answer, Question, Survey},
 };
 use crate::{

@@ -7,11 +7,12 @@
 mod cgroup;
 mod diag;
 mod holder;
+mod ledger;
 mod plan;
 mod programs;
 mod proof;
 mod routes;
-mod sockets;
+mod scan;
 mod steering;
 mod survey;
 mod task;
@@ -28,10 +29,10 @@ use self::{
     cgroup::Home,
     diag::Diag,
     holder::KernelHolder,
+    ledger::Ledger,
     programs::Programs,
     proof::Proof,
     routes::Routes,
-    sockets::Ledger,
     task::{Shared, Task},
     watch::Watchlist,
 };

@@ -15,9 +15,9 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{
     diag::Diag,
+    ledger::{Ledger, Slot},
     plan::Plan,
-    routes::{Routes, Slot},
-    sockets::Ledger,
+    routes::Routes,
 };
 use crate::drain::Name;
 

@@ -14,11 +14,13 @@ use aya::maps::{Array, HashMap, MapData};
 use ebbgate_ebpf::{Chunk, ChunkKey, Counts, Endpoint, Gate, Route, SLOTS};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{plan::Plan, programs::Programs, sockets::Ledger, steering::alias_table};
+use super::{
+    ledger::{Ledger, Slot},
+    plan::Plan,
+    programs::Programs,
+    steering::alias_table,
+};
 use crate::drain::Name;
-
-/// An address's index in the kernel's tables.
-pub(super) type Slot = u16;
 
 pub(super) struct Routes {
     keys: HashMap<MapData, Endpoint, u32>,

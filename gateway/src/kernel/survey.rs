@@ -14,8 +14,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     diag::Diag,
-    routes::Slot,
-    sockets::{Adopted, End, Ledger},
+    ledger::{Ledger, Slot},
+    scan::{Adopted, End},
 };
 use crate::drain::{Blocker, Holder, Process};
 

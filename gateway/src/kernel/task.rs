@@ -17,11 +17,7 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
-use super::{
-    holder::KernelHolder,
-    sockets::{Found, Ledger},
-    survey::Survey,
-};
+use super::{holder::KernelHolder, ledger::Ledger, scan::Found, survey::Survey};
 use crate::{
     control::{Attachment, Census, Cue, Usage},
     drain::Round,

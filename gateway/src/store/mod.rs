@@ -6,18 +6,18 @@
 //! same code.
 
 mod claims;
+mod dial;
 mod etcd;
 mod mirror;
+mod pem;
 mod session;
 mod zookeeper;
 
 use std::{
-    fs,
     sync::{Arc, Mutex, PoisonError, Weak},
     time::Duration,
 };
 
-use anyhow::Context;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -26,13 +26,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::{
     claims::Claims,
+    dial::{check, check_one},
     mirror::{Listing, Mirror},
     session::{Change, Error, Scope, Session, Watch},
 };
-use crate::config::{
-    Config, File,
-    registry::{self, Discovery, Kind},
-};
+use crate::config::registry;
 
 /// How long one operation may take.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -116,79 +114,11 @@ impl Stores {
     }
 }
 
-/// Fails if the certificates or keys for any store cannot be used.
-pub fn check(config: &Config) -> anyhow::Result<()> {
-    let sources = config.pools.values().flat_map(|pool| &pool.discovery);
-    let discovered = sources.filter_map(|source| match source {
-        Discovery::Dubbo(dubbo) => Some(&dubbo.store),
-        Discovery::Etcd(etcd) => Some(&etcd.store),
-        Discovery::Dns(_) => None,
-    });
-    let published = config.listeners.values().flat_map(|it| &it.publish);
-    discovered
-        .chain(published.map(|publish| &publish.store))
-        .chain(config.fleet.iter().map(|fleet| &fleet.store))
-        .try_for_each(check_one)
-}
-
-pub fn check_one(config: &registry::Store) -> anyhow::Result<()> {
-    let dialler = Dialler::load(config);
-    dialler.map(drop).with_context(|| config.to_string())
-}
-
-/// A store's settings, with its certificates loaded.
-enum Dialler {
-    ZooKeeper(Box<zookeeper_client::Connector>),
-    Etcd(reqwest::Client),
-}
-
-impl Dialler {
-    fn load(config: &registry::Store) -> anyhow::Result<Self> {
-        let read = |file: &File| {
-            fs::read_to_string(&**file).with_context(|| format!("cannot read {}", file.display()))
-        };
-        let tls = config.tls.as_ref();
-        let ca = tls.and_then(|tls| tls.ca.as_ref());
-        let identity = tls.and_then(|tls| tls.identity.as_ref());
-        let pem = Pem {
-            ca: ca.map(read).transpose()?,
-            identity: match identity {
-                Some(identity) => Some((read(&identity.certificate)?, read(&identity.key)?)),
-                None => None,
-            },
-        };
-        Ok(match config.kind {
-            Kind::ZooKeeper => Self::ZooKeeper(zookeeper::connector(config, pem)?.into()),
-            Kind::Etcd => Self::Etcd(etcd::client(config, pem)?),
-        })
-    }
-}
-
-struct Pem {
-    ca: Option<String>,
-    /// A certificate chain and its key.
-    identity: Option<(String, String)>,
-}
-
-/// Reads the certificates anew each time, so that rotating them needs no reload.
-async fn connect(config: &registry::Store) -> Result<Session, Error> {
-    let owned = config.clone();
-    let loaded = tokio::task::spawn_blocking(move || Dialler::load(&owned)).await;
-    let dialler = loaded.unwrap_or_else(|panic| Err(panic.into()));
-    let dialler = dialler.map_err(|error| Error::Refused(format!("{error:#}")))?;
-    Ok(match dialler {
-        Dialler::ZooKeeper(connector) => {
-            Session::new(zookeeper::ZooKeeper::connect(*connector, config).await?)
-        }
-        Dialler::Etcd(client) => Session::new(etcd::Etcd::connect(client, config).await?),
-    })
-}
-
 async fn keep_connected(config: registry::Store, sessions: watch::Sender<Result<Session, Error>>) {
     let connected = metrics::gauge!("ebbgate_store_connected", "store" => config.to_string());
     let mut failures = 0_u32;
     loop {
-        let error = match connect(&config).await {
+        let error = match dial::connect(&config).await {
             Ok(session) => {
                 tracing::info!(store = %config, "connected to the store");
                 connected.set(1);

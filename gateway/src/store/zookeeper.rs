@@ -10,7 +10,8 @@ use zookeeper_client::{
 };
 
 use super::{
-    Change, Error, Pem, Scope,
+    Change, Error, Scope,
+    pem::Pem,
     session::{Changes, Driver, Entries, Entry, Life},
 };
 use crate::config::registry;

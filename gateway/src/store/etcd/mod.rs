@@ -13,7 +13,8 @@ use tokio::{sync::watch, time::sleep};
 
 use self::wire::{Event, Reply, encode, range_under};
 use super::{
-    Error, PATIENCE, Pem, Scope,
+    Error, PATIENCE, Scope,
+    pem::Pem,
     session::{Changes, Driver, Entries, Entry, Life, within},
 };
 use crate::config::registry::{self, Login};
