@@ -156,11 +156,10 @@ impl Control {
             Ok(Ok(snapshot)) if !snapshot.standby => Ok(()),
             Ok(_) => Err(Error::Gone),
             Err(_) => {
-                let cause = match self.snapshot().backends.get(&address) {
+                let snapshot = self.snapshot();
+                let backend = snapshot.backends.get(&address);
+                let cause = match backend.filter(|it| !it.reasons.contains(Reason::Unlisted)) {
                     None => "no pool lists it".to_owned(),
-                    Some(backend) if backend.reasons.contains(Reason::Unlisted) => {
-                        "no pool lists it".to_owned()
-                    }
                     Some(BackendView {
                         check_error: Some(cause),
                         ..

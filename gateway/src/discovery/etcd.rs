@@ -9,7 +9,7 @@ use super::{Finding, News, Source, outage, resolve};
 use crate::{
     config::{Backend, registry::EtcdDiscovery},
     pool::Member,
-    store::{Mirror, Scope, Store},
+    store::{Mirror, Scope, Store, name_in},
 };
 
 /// The value of a key, where it is JSON.
@@ -75,7 +75,7 @@ impl Source for Prefix {
 async fn parse(key: &str, value: &[u8]) -> Result<Member, String> {
     let value = String::from_utf8_lossy(value);
     match value.trim() {
-        "" => resolve(key.rsplit('/').next().unwrap_or(key)).await,
+        "" => resolve(name_in(key)).await,
         json if json.starts_with('{') => {
             let Record { address, weight } =
                 serde_json::from_str(json).map_err(|error| error.to_string())?;

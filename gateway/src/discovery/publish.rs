@@ -1,7 +1,8 @@
 //! Keeps one listener in its registry for as long as it serves.
 
-use std::{collections::BTreeSet, future::pending, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
+use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Context, Stance, dubbo::Offers, etcd};
@@ -70,12 +71,7 @@ pub(super) async fn run(mut context: Context, name: Name, started_for: (Publish,
             Some(claims) => claims.set(keys),
             None => claims = Some(Claims::start(&store, keys, std::mem::take(&mut inherited))),
         }
-        let expiry = async {
-            match offers.as_ref().and_then(Offers::next_expiry) {
-                Some(at) => sleep_until(at).await,
-                None => pending().await,
-            }
-        };
+        let expiry = offers.as_ref().and_then(Offers::next_expiry);
         let matters = |next: &Arc<Snapshot>| {
             next.standby
                 || !Arc::ptr_eq(&next.config, &snapshot.config)
@@ -85,7 +81,7 @@ pub(super) async fn run(mut context: Context, name: Name, started_for: (Publish,
             Ok(_) = snapshots.wait_for(matters) => {}
             Ok(()) = findings.changed(), if offers.is_some() => {}
             Ok(()) = context.stance.changed() => {}
-            () = expiry => {}
+            Some(()) = OptionFuture::from(expiry.map(sleep_until)) => {}
         }
     };
 

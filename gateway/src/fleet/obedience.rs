@@ -2,14 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    future::pending,
     net::SocketAddr,
     time::Duration,
 };
 
 use futures_util::{
     FutureExt, StreamExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, OptionFuture, join_all},
     stream::FuturesUnordered,
 };
 use tokio::time::{Instant, sleep_until};
@@ -80,12 +79,6 @@ impl<'a> Obedience<'a> {
             let deadlines = self.drains.values().map(|duty| duty.deadline);
             let moments = deadlines.flat_map(|deadline| [deadline, deadline + GRACE]);
             let due = moments.filter(|moment| *moment > began).min();
-            let timer = async {
-                match due {
-                    Some(at) => sleep_until(at).await,
-                    None => pending().await,
-                }
-            };
             tokio::select! {
                 biased;
                 Some((address, serial, verdict)) = self.verdicts.next() => {
@@ -93,7 +86,7 @@ impl<'a> Obedience<'a> {
                 }
                 Ok(()) = all_orders.changed() => {}
                 Ok(()) = snapshots.changed() => {}
-                () = timer => {}
+                Some(()) = OptionFuture::from(due.map(sleep_until)) => {}
             }
         }
     }

@@ -6,12 +6,12 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
     orders::Serial,
-    seat::{Answers, Folder, Seat, name_in},
+    seat::{Answers, Folder, Seat},
 };
 use crate::{
     control::Error,
     drain::{Blocker, Outcome, Part, Subject, Until, Verdict},
-    store::Mirror,
+    store::{Mirror, name_in},
 };
 
 /// How long after the deadline a member may still report. Its own holders get half of it.

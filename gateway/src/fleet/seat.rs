@@ -12,7 +12,7 @@ use crate::{
     config::registry::Fleet,
     control::{Control, Error},
     drain::Verdict,
-    store::{self, Scope, Session, Store},
+    store::{self, Scope, Session, Store, name_in},
 };
 
 /// Well within what ZooKeeper (1 MiB) and etcd (1.5 MiB) take.
@@ -230,8 +230,4 @@ pub struct RollEntry {
 pub(super) fn parse(value: &[u8]) -> Result<Orders, store::Error> {
     serde_json::from_slice(value)
         .map_err(|error| store::Error::Refused(format!("the orders are not readable: {error}")))
-}
-
-pub(super) fn name_in(key: &str) -> &str {
-    key.rsplit('/').next().unwrap_or(key)
 }

@@ -42,7 +42,7 @@ impl Hierarchy {
     }
 
     /// The directory of a cgroup given either by its directory or as `/proc/PID/cgroup` shows it.
-    pub(crate) fn resolve(&self, cgroup: &Path) -> PathBuf {
+    pub(super) fn resolve(&self, cgroup: &Path) -> PathBuf {
         let below = cgroup
             .strip_prefix(&self.mount)
             .or_else(|_| cgroup.strip_prefix("/"));

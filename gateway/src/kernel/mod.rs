@@ -157,7 +157,8 @@ impl Kernel {
     }
 }
 
-/// The kernel plane at work. Dropping it is [`Self::stop`].
+/// The kernel plane at work. Dropping it detaches the programs and leaves the gateway's cgroups.
+/// The last process out removes them.
 #[must_use]
 pub struct KernelHandle {
     holder: Shared,
@@ -166,10 +167,7 @@ pub struct KernelHandle {
 }
 
 impl KernelHandle {
-    /// Detaches the programs and leaves the gateway's cgroups. The last process out removes them.
-    pub fn stop(self) {}
-
-    /// As [`Self::stop`], for when a successor's programs have taken over, and its reports too.
+    /// Ends it and takes it out of all verdicts, for when a successor's programs have taken over.
     pub fn retire(self) {
         self.reporter.detach();
     }

@@ -28,7 +28,7 @@ pub use self::{
     claims::Claims,
     dial::{check, check_one},
     mirror::{Listing, Mirror},
-    session::{Change, Error, Scope, Session, Watch},
+    session::{Change, Error, Scope, Session, Watch, name_in},
 };
 use crate::config::registry;
 

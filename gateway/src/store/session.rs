@@ -43,6 +43,11 @@ pub type Change = (String, Option<Vec<u8>>);
 pub(super) type Entries = BTreeMap<String, Vec<u8>>;
 pub(super) type Changes = BoxStream<'static, Result<Vec<Change>, Error>>;
 
+/// The last name in a key's path.
+pub fn name_in(key: &str) -> &str {
+    key.rsplit_once('/').map_or(key, |(_, name)| name)
+}
+
 pub struct Entry {
     pub value: Vec<u8>,
     /// Changes with each write.

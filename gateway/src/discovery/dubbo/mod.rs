@@ -19,7 +19,7 @@ use super::{News, Source, outage, resolve};
 use crate::{
     config::{PoolProtocol, registry::DubboDiscovery},
     pool::{Member, Service},
-    store::{Listing, Mirror, Scope, Store},
+    store::{Listing, Mirror, Scope, Store, name_in},
 };
 
 /// Where applications register their instances, which consumers prefer to any URL.
@@ -216,7 +216,7 @@ async fn endpoints(key: String, value: Vec<u8>) -> Option<Vec<SocketAddr>> {
         port: u16,
     }
 
-    let named = resolve(key.rsplit('/').next()?).await.ok()?.address;
+    let named = resolve(name_in(&key)).await.ok()?.address;
     let instance: serde_json::Value = serde_json::from_slice(&value).unwrap_or_default();
     let listed = instance["payload"]["metadata"]["dubbo.endpoints"].as_str();
     let listed = listed.and_then(|json| serde_json::from_str::<Vec<Endpoint>>(json).ok());

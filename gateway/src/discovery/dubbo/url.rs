@@ -4,12 +4,10 @@ use std::{collections::BTreeMap, fmt};
 
 use url::form_urlencoded;
 
-use crate::pool::Service;
+use crate::{pool::Service, store::name_in};
 
 /// Marks a gateway's own URLs, and holds the name of its host.
 pub(super) const MARKER: &str = "ebbgate";
-
-pub(super) type Parameters = BTreeMap<String, String>;
 
 /// Not a URL by the standard: Dubbo escapes nothing within it.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,12 +16,12 @@ pub(super) struct Url {
     pub(super) authority: String,
     /// What calls name: the interface, unless a context path precedes it.
     pub(super) path: String,
-    pub(super) parameters: Parameters,
+    pub(super) parameters: BTreeMap<String, String>,
 }
 
 impl Url {
     pub(super) fn from_key(key: &str) -> Option<Self> {
-        let node = key.rsplit('/').next()?.replace('+', " ");
+        let node = name_in(key).replace('+', " ");
         let text = percent_encoding::percent_decode_str(&node).decode_utf8();
         Self::parse(&text.ok()?)
     }
