@@ -1,14 +1,19 @@
 //! Asks the kernel about the TCP sockets of this network namespace, through `sock_diag(7)`.
 
-use std::{io, iter, os::fd::OwnedFd, time::Duration};
+use std::{collections::BTreeSet, io, iter, os::fd::OwnedFd, time::Duration};
 
 use bytes::BufMut;
 use ebbgate_ebpf::{Endpoint, Tuple};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const INET_DIAG_REQ_BYTECODE: u16 = 1;
 const INET_DIAG_INFO: u16 = 2;
 const INET_DIAG_CGROUP_ID: u16 = 21;
+
+const INET_DIAG_BC_JMP: u8 = 1;
+const INET_DIAG_BC_S_EQ: u8 = 11;
+const INET_DIAG_BC_D_EQ: u8 = 12;
 
 const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
@@ -25,6 +30,8 @@ const REPLY: usize = 72;
 
 /// The kernel puts no more than this in one datagram.
 const DATAGRAM: usize = 32 * 1024;
+/// The kernel tries a filter's ports one by one on each socket, so a longer filter saves nothing.
+const FILTERED_PORTS: usize = 256;
 
 pub(super) struct Diag {
     netlink: OwnedFd,
@@ -45,10 +52,16 @@ impl Diag {
         })
     }
 
-    /// Every connection that is open or opening. This walks the kernel's whole table.
-    pub(super) fn connections(&mut self) -> io::Result<Vec<Socket>> {
-        let mut sockets = self.ask(Query::All(libc::AF_INET))?;
-        sockets.extend(self.ask(Query::All(libc::AF_INET6))?);
+    /// At least every connection, open or opening, that has one of `ports` at either end.
+    ///
+    /// The kernel walks its whole table, which is quick. Describing a socket is not: it takes the
+    /// socket's lock, and so waits for any process that lost its CPU while holding that.
+    pub(super) fn connections(&mut self, ports: &BTreeSet<u16>) -> io::Result<Vec<Socket>> {
+        let filter = &port_filter(ports);
+        let mut sockets = Vec::new();
+        for family in [libc::AF_INET, libc::AF_INET6] {
+            sockets.extend(self.ask(Query::All { family, filter })?);
+        }
         Ok(sockets)
     }
 
@@ -178,29 +191,36 @@ impl Socket {
 }
 
 #[derive(Clone, Copy)]
-enum Query {
-    All(libc::c_int),
-    One { tuple: Tuple, interface: u32 },
+enum Query<'a> {
+    All {
+        family: libc::c_int,
+        filter: &'a [u8],
+    },
+    One {
+        tuple: Tuple,
+        interface: u32,
+    },
 }
 
-impl Query {
+impl Query<'_> {
     fn encode(self) -> Vec<u8> {
-        let (flags, family, tuple, interface) = match self {
-            Self::All(family) => (libc::NLM_F_DUMP, family, Tuple::default(), 0),
+        let (flags, family, tuple, interface, filter) = match self {
+            Self::All { family, filter } => (libc::NLM_F_DUMP, family, Tuple::default(), 0, filter),
             Self::One { tuple, interface } => {
                 let family = if tuple.local.is_v4() {
                     libc::AF_INET
                 } else {
                     libc::AF_INET6
                 };
-                (0, family, tuple, interface)
+                (0, family, tuple, interface, &[][..])
             }
         };
         let states =
             (ESTABLISHED..=CLOSING).filter(|state| ![TIME_WAIT, CLOSE, LISTEN].contains(state));
 
-        let mut request = Vec::with_capacity(HEADER + REQUEST);
-        request.put_u32_ne((HEADER + REQUEST) as u32);
+        let len = HEADER + REQUEST + filter.len();
+        let mut request = Vec::with_capacity(len);
+        request.put_u32_ne(len as u32);
         request.put_u16_ne(SOCK_DIAG_BY_FAMILY);
         request.put_u16_ne((libc::NLM_F_REQUEST | flags) as u16);
         request.put_bytes(0, 8);
@@ -225,8 +245,32 @@ impl Query {
         request.put_u32_ne(interface);
         // Any cookie.
         request.put_bytes(0xff, 8);
+        request.put_slice(filter);
         request
     }
+}
+
+/// The attribute that limits a dump to `ports`, or nothing if they are too many.
+///
+/// It is a program. Each step says how many bytes to skip if it holds, and if not; a jump never
+/// holds. A socket passes if the program ends exactly at its end.
+fn port_filter(ports: &BTreeSet<u16>) -> Vec<u8> {
+    if ports.len() > FILTERED_PORTS {
+        return Vec::new();
+    }
+    let step = |code, yes, no: u16| [[code, yes], no.to_ne_bytes()];
+    // It is written from its end, where a socket that no test has passed overshoots.
+    let mut steps = vec![step(INET_DIAG_BC_JMP, 4, 8)];
+    let len = |steps: &[_]| size_of_val(steps) as u16;
+    for &port in ports {
+        for test in [INET_DIAG_BC_S_EQ, INET_DIAG_BC_D_EQ] {
+            let pass = step(INET_DIAG_BC_JMP, 4, len(&steps) + 4);
+            steps.extend([pass, step(0, 0, port), step(test, 8, 12)]);
+        }
+    }
+    let header = [len(&steps) + 4, INET_DIAG_REQ_BYTECODE].map(u16::to_ne_bytes);
+    steps.push(header);
+    steps.into_iter().rev().flatten().flatten().collect()
 }
 
 fn messages(datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
@@ -288,12 +332,19 @@ mod tests {
             let mut diag = Diag::open().unwrap();
 
             let found = diag.connection(tuple).unwrap().unwrap();
-            assert!(
-                diag.connections()
-                    .unwrap()
-                    .iter()
-                    .any(|socket| socket.cookie == found.cookie)
-            );
+            let mut is_listed = |ports: &[u16]| {
+                let listed = diag.connections(&ports.iter().copied().collect()).unwrap();
+                listed.iter().any(|socket| socket.cookie == found.cookie)
+            };
+            let low_ports = |count| Vec::from_iter(1..=count as u16);
+            for port in [address.port(), client.local_addr().unwrap().port()] {
+                assert!(is_listed(&[port]));
+                assert!(is_listed(
+                    &[low_ports(FILTERED_PORTS - 1), vec![port]].concat()
+                ));
+                assert!(is_listed(&[low_ports(FILTERED_PORTS), vec![port]].concat()));
+            }
+            assert!(!is_listed(&low_ports(FILTERED_PORTS)));
             assert_eq!(
                 diag.listener(address.into()).unwrap().unwrap().tuple.local,
                 address.into()

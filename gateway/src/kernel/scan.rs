@@ -62,7 +62,7 @@ pub(super) struct Found {
 }
 
 impl Scan {
-    /// Blocks for as long as it takes to list every TCP socket.
+    /// Blocks for as long as it takes to list the sockets on the backends' ports.
     pub(super) fn run(self, ledger: &Ledger) -> Result<FxHashMap<SocketAddr, Found>> {
         let mut found = FxHashMap::default();
         let mut targets = FxHashMap::default();
@@ -81,7 +81,8 @@ impl Scan {
             }
         }
 
-        let all = Diag::open()?.connections()?;
+        let ports = self.backends.iter().map(|target| target.address.port());
+        let all = Diag::open()?.connections(&ports.collect())?;
         let now = Instant::now();
         let cgroups: FxHashMap<_, _> = all
             .iter()
