@@ -18,6 +18,8 @@ use procfs::process::Process;
 const PREFIX: &str = "ebbgate-";
 const GATEWAY: &str = "gateway";
 const EXEC: &str = "exec";
+/// How often the cgroups are created against other gateways' sweeps.
+const ATTEMPTS: usize = 100;
 
 /// The cgroup v2 tree, as this process sees it.
 pub struct Hierarchy {
@@ -72,13 +74,11 @@ impl Home {
             parent.pop();
         }
         let base = parent.join(name);
-        let home = loop {
-            match Self::create(&parent, &base) {
-                // Another gateway took it for abandoned before it was locked.
-                Err(error) if error.kind() == io::ErrorKind::NotFound && parent.exists() => {}
-                result => break result,
-            }
-        };
+        // Another gateway may take it for abandoned, and remove it before it is locked.
+        let was_removed = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+        let mut attempts = (0..ATTEMPTS).map(|_| Self::create(&parent, &base));
+        let home = attempts.find(|home| !home.as_ref().is_err_and(was_removed));
+        let home = home.unwrap_or_else(|| Err(io::ErrorKind::NotFound.into()));
         let home = home.with_context(|| format!("cannot create the cgroup {}", base.display()))?;
         home.sweep();
         Ok(home)

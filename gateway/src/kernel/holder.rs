@@ -9,7 +9,7 @@ use super::{
     Plane,
     plan::Plan,
     scan::{Adopted, End, Found, Scan, Target, listens_everywhere},
-    survey::{Answer, Question, Survey},
+    survey::{Question, Survey},
 };
 use crate::{
     control::{Reporter, Snapshot},
@@ -19,6 +19,9 @@ use crate::{
 /// Each change of standing republishes the snapshot. After this many in a round, as under a stream
 /// of short connections, only a tick reports a backend clear.
 const RESTLESS: u32 = 8;
+
+/// The drains that a survey is to name the blockers of, in the order of its questions.
+pub(super) type Rounds = Vec<(SocketAddr, Round)>;
 
 /// Keeps the kernel's tables in step with the snapshots, and reports on each round.
 ///
@@ -198,28 +201,24 @@ impl KernelHolder {
         self.judge_where(|_| true);
     }
 
-    pub(super) fn poll_naming(&mut self) -> Option<(Vec<Round>, Vec<Question>)> {
-        let unnamed = mem::take(&mut self.unnamed)
-            .into_iter()
-            .filter_map(|address| {
-                Some((
-                    self.backends.get(&address)?.drain.as_ref()?.closure.round,
-                    self.question(address)?,
-                ))
-            });
-        Some(unnamed.unzip()).filter(|(rounds, _): &(Vec<_>, _)| !rounds.is_empty())
+    pub(super) fn poll_naming(&mut self) -> Option<(Rounds, Vec<Question>)> {
+        let unnamed = mem::take(&mut self.unnamed).into_iter();
+        let asked = unnamed.filter_map(|address| {
+            let round = self.backends.get(&address)?.drain.as_ref()?.closure.round;
+            Some(((address, round), self.question(address)?))
+        });
+        let (rounds, questions): (Rounds, _) = asked.unzip();
+        (!rounds.is_empty()).then_some((rounds, questions))
     }
 
-    pub(super) fn handle_naming(&mut self, rounds: Vec<Round>, survey: Survey) {
-        for (
-            round,
-            Answer {
-                address,
-                mut blockers,
-                ..
-            },
-        ) in rounds.into_iter().zip(survey.answers)
-        {
+    pub(super) fn handle_naming(&mut self, rounds: Rounds, survey: Result<Survey>) {
+        let names: Vec<_> = match survey.context("cannot name the connections that hold it") {
+            Ok(survey) => survey.answers.into_iter().map(|it| it.blockers).collect(),
+            Err(error) => {
+                vec![vec![Blocker::new(Holder::Kernel, format!("{error:#}"))]; rounds.len()]
+            }
+        };
+        for ((address, round), mut blockers) in rounds.into_iter().zip(names) {
             self.judge(address, u32::MAX);
             let drain = self
                 .backends

@@ -17,10 +17,14 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
-use super::{holder::KernelHolder, ledger::Ledger, scan::Found, survey::Survey};
+use super::{
+    holder::{KernelHolder, Rounds},
+    ledger::Ledger,
+    scan::Found,
+    survey::Survey,
+};
 use crate::{
     control::{Attachment, Census, Cue, Usage},
-    drain::Round,
     sys,
 };
 
@@ -67,7 +71,7 @@ pub(super) struct Task {
 
 enum Done {
     Scan(Result<FxHashMap<SocketAddr, Found>>),
-    Naming(Vec<Round>, Result<Survey>),
+    Naming(Rounds, Result<Survey>),
     Census(oneshot::Sender<Census>, Result<Survey>),
 }
 
@@ -150,7 +154,7 @@ impl Task {
                 self.scanning = false;
                 self.holder.with(|holder| holder.handle_scan(result));
             }
-            Done::Naming(rounds, Ok(survey)) => {
+            Done::Naming(rounds, survey) => {
                 self.holder
                     .with(|holder| holder.handle_naming(rounds, survey));
             }
@@ -175,7 +179,7 @@ impl Task {
                     ..Census::default()
                 });
             }
-            Done::Naming(_, Err(error)) | Done::Census(_, Err(error)) => {
+            Done::Census(_, Err(error)) => {
                 tracing::warn!("cannot list the kernel's connections: {error:#}");
             }
         }
