@@ -1,6 +1,6 @@
 //! Counting connections, and naming those that hold a drain.
 
-use ebbgate_tests::{Signal, eventually, skip_unless_root};
+use ebbgate_tests::{Signal, eventually, send_signal, skip_unless_root};
 use serde_json::Value;
 
 use super::*;
@@ -219,6 +219,51 @@ async fn a_full_table_loses_names_but_never_yields_clean() {
     };
     assert_eq!(blocker["what"], "connections or connects not listed: 1");
     drain_ends_with(&gateway, backend, &mut unnamed).await;
+}
+
+#[tokio::test]
+async fn a_full_ring_loses_events_but_leaves_counts_and_verdicts_true() {
+    /// Each raises two events, and the ring holds 4,095.
+    const CALLS: usize = 4096;
+    if skip_unless_root() {
+        return;
+    }
+    let cgroup = Cgroup::new();
+    let mut provider = Sockets::within(&cgroup);
+    let backends @ [noisy, emptied, entered, _] = provider.servers().await;
+    let mut gateway = start(&backends, &watching(&cgroup)).await;
+    let (mut leaver, mut newcomer) = (Sockets::unwatched(), Sockets::unwatched());
+    leaver.hold(emptied).await;
+    for backend in [noisy, entered] {
+        gateway.drain(backend, "").await.verdict("clean");
+    }
+    gateway.await_backend(entered, "state", "drained").await;
+    let pid = gateway.process().pid();
+
+    let (verdict, peer) = tokio::join!(gateway.drain(emptied, "timeout=60s"), async {
+        gateway.await_backend(emptied, "state", "draining").await;
+        // A stopped gateway reads no event, so those that follow the calls' are lost.
+        send_signal(pid, Signal::STOP);
+        for _ in 0..CALLS {
+            newcomer.call(noisy).await;
+        }
+        leaver.close().await;
+        let peer = newcomer.hold(entered).await.local;
+        send_signal(pid, Signal::CONT);
+        peer
+    });
+    verdict.verdict("clean");
+    gateway.await_backend(entered, "state", "draining").await;
+    for (backend, count) in [(noisy, 0), (emptied, 0), (entered, 1)] {
+        gateway
+            .await_backend(backend, "kernel_connections", count)
+            .await;
+    }
+    assert_eq!(
+        blockers(&gateway, entered).await[0]["peer"],
+        peer.to_string()
+    );
+    drain_ends_with(&gateway, entered, &mut newcomer).await;
 }
 
 #[tokio::test]
