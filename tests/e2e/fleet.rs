@@ -4,8 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ebbgate::demo::{Call, Client, Load, Protocol, Provider, RunningLoad};
+use ebbgate::store::Scope;
 use ebbgate_tests::store::{Cable, Server};
-use ebbgate_tests::{Gateway, Signal, config, eventually, for_stores, free_address, provider};
+use ebbgate_tests::{
+    Gateway, Signal, config, eventually, for_stores, free_address, provider, soon,
+};
 use futures_util::future::join_all;
 use http::Method;
 use serde_json::{Value, json};
@@ -343,10 +346,7 @@ async fn a_gateway_serves_nothing_until_it_has_joined(mut store: Server) {
     assert_eq!(gateway.get("/ready").await.status, 503);
     assert_eq!(gateway.status().await["listeners"][0]["connections"], 0);
     store.restart().await;
-    ebbgate_tests::soon("the queued call", call)
-        .await
-        .unwrap()
-        .unwrap();
+    soon("the queued call", call).await.unwrap().unwrap();
 }
 
 for_stores!(membership_and_verdicts_pass_through_upgrades);
@@ -378,6 +378,21 @@ async fn two_gateways_with_one_name_are_both_counted(store: Server) {
     let parts = parts(&verdict.verdict("clean"));
     assert!(parts.starts_with("gw-0:clean gw-0~"), "{parts}");
 
+    // The second now takes the name, and a verdict must find it at every moment.
+    let (session, scope) = (
+        store.session().await,
+        Scope::children("/ebbgate/fleet/members"),
+    );
+    let (mut listed, mut watch) = session.watch(&scope).await.unwrap();
     fleet.gateways.remove(0).stop().await;
+    while listed.keys().any(|key| key.contains('~')) {
+        for (key, value) in soon("a change of members", watch.next()).await.unwrap() {
+            match value {
+                Some(value) => listed.insert(key, value),
+                None => listed.remove(&key),
+            };
+        }
+        assert!(!listed.is_empty(), "a serving gateway is no member");
+    }
     fleet.await_members(members(&[true])).await;
 }

@@ -29,6 +29,11 @@ async fn attend_on(seat: &Seat, session: &Session) -> Result<(), Error> {
     let mut spent = seat.spent.subscribe();
     let mut posted = serde_json::json!(*answers.borrow_and_update()).to_string();
     session.put(&key, posted.as_bytes()).await?;
+    // Only now, so that no verdict finds it under neither name. An earlier process may have left
+    // the alias, too.
+    if name == seat.given_name {
+        seat.remove(session, &seat.alias()).await?;
+    }
     let (_, mut orders) = session.watch(&seat.scope(Folder::Orders)).await?;
     seat.admitted.send_replace(Some(tidy(seat).await?));
 
@@ -74,19 +79,14 @@ async fn take_name(seat: &Seat, session: &Session) -> Result<String, Error> {
         let key = seat.key(Folder::Present, name);
         session.claim(&key, seat.identity.as_bytes()).await
     };
-    let alias = format!("{}~{}", seat.given_name, seat.identity);
-    if !claim(&seat.given_name).await? {
-        claim(&alias).await?;
-        if seat.name.send_replace(alias.clone()) != alias {
-            let name = &seat.given_name;
-            tracing::warn!(name, alias, "another gateway has this name; set fleet.name");
-        }
-        return Ok(alias);
+    let (name, alias) = (&seat.given_name, seat.alias());
+    if claim(name).await? {
+        seat.name.send_replace(name.clone());
+        return Ok(name.clone());
     }
-    // An earlier process may have left the alias, too.
-    if *seat.name.borrow() == alias || seat.admitted.borrow().is_none() {
-        seat.remove(session, &alias).await?;
-        seat.name.send_replace(seat.given_name.clone());
+    claim(&alias).await?;
+    if seat.name.send_replace(alias.clone()) != alias {
+        tracing::warn!(name, alias, "another gateway has this name; set fleet.name");
     }
-    Ok(seat.given_name.clone())
+    Ok(alias)
 }

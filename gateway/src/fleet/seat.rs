@@ -76,6 +76,11 @@ impl Seat {
         })
     }
 
+    /// Its name while another gateway holds the given one.
+    pub(super) fn alias(&self) -> String {
+        format!("{}~{}", self.given_name, self.identity)
+    }
+
     pub(super) fn scope(&self, folder: Folder) -> Scope {
         let folder = match folder {
             Folder::Orders => "orders",
