@@ -6,9 +6,12 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{
     orders::Serial,
-    seat::{Folder, Seat, parse},
+    seat::{Answers, Folder, LARGEST_RECORD, Seat, parse},
 };
-use crate::store::{Error, Session};
+use crate::{
+    drain::Blocker,
+    store::{Error, Session},
+};
 
 pub(super) async fn attend(seat: &Seat) {
     let mut logged = None;
@@ -27,7 +30,7 @@ async fn attend_on(seat: &Seat, session: &Session) -> Result<(), Error> {
     let key = seat.key(Folder::Members, &name);
     let mut answers = seat.answers.subscribe();
     let mut spent = seat.spent.subscribe();
-    let mut posted = serde_json::json!(*answers.borrow_and_update()).to_string();
+    let mut posted = encode(&answers.borrow_and_update());
     session.put(&key, posted.as_bytes()).await?;
     // Only now, so that no verdict finds it under neither name. An earlier process may have left
     // the alias, too.
@@ -51,7 +54,7 @@ async fn attend_on(seat: &Seat, session: &Session) -> Result<(), Error> {
                 }
             }
             Ok(()) = answers.changed() => {
-                posted = serde_json::json!(*answers.borrow_and_update()).to_string();
+                posted = encode(&answers.borrow_and_update());
                 session.put(&key, posted.as_bytes()).await?;
             }
             Ok(()) = spent.changed() => tidy(seat).await.map(drop)?,
@@ -64,6 +67,19 @@ async fn attend_on(seat: &Seat, session: &Session) -> Result<(), Error> {
             }
         }
     }
+}
+
+/// Verdicts that would be too large for the store go without their blockers.
+fn encode(answers: &Answers) -> String {
+    let whole = serde_json::json!(answers).to_string();
+    if whole.len() <= LARGEST_RECORD {
+        return whole;
+    }
+    let mut brief = answers.clone();
+    for (_, verdict) in brief.values_mut().filter(|(_, it)| !it.blockers.is_empty()) {
+        verdict.blockers = vec![Blocker::new("status", "lists the blockers")];
+    }
+    serde_json::json!(brief).to_string()
 }
 
 /// Reads the orders, and writes them back if any are spent or the store has lost them.
@@ -89,4 +105,30 @@ async fn take_name(seat: &Seat, session: &Session) -> Result<String, Error> {
         tracing::warn!(name, alias, "another gateway has this name; set fleet.name");
     }
     Ok(alias)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::drain::{Outcome, Verdict};
+
+    #[test]
+    fn many_held_drains_still_fit_the_store() {
+        let verdict = Verdict {
+            outcome: Outcome::Unconfirmed,
+            blockers: vec![Blocker::new("kernel", "a connection that bypasses the gateway"); 20],
+            ..Verdict::default()
+        };
+        let answer = |port| {
+            (
+                ([127, 0, 0, 1], port).into(),
+                (Serial::default(), verdict.clone()),
+            )
+        };
+        let posted = encode(&(1..=1000).map(answer).collect());
+        assert!(posted.len() <= LARGEST_RECORD);
+        let heard: Answers = serde_json::from_str(&posted).unwrap();
+        let outcomes = Vec::from_iter(heard.values().map(|(_, verdict)| verdict.outcome));
+        assert_eq!(outcomes, [Outcome::Unconfirmed; 1000]);
+    }
 }

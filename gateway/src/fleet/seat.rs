@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Well within what ZooKeeper (1 MiB) and etcd (1.5 MiB) take.
-const LARGEST_ORDERS: usize = 512 << 10;
+pub(super) const LARGEST_RECORD: usize = 512 << 10;
 /// How often a change is tried against other members' changes.
 const ATTEMPTS: usize = 100;
 
@@ -127,7 +127,7 @@ impl Seat {
             if orders != stored.unwrap_or_default() {
                 orders.serial = serial;
                 let value = serde_json::to_vec(&orders).map_err(|it| self.failure(it))?;
-                if value.len() > LARGEST_ORDERS {
+                if value.len() > LARGEST_RECORD {
                     let advice = "the fleet's drains and joins would pass 512 KiB; resume some";
                     return Err(Error::Invalid(advice.to_owned()));
                 }
