@@ -4,13 +4,14 @@ mod offer;
 mod url;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashSet},
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
 use async_trait::async_trait;
+use rustc_hash::FxHashSet;
 use serde::Deserialize;
 
 pub(super) use self::offer::Offers;
@@ -49,8 +50,39 @@ impl Finding {
 /// One provider of one service.
 struct Export {
     member: Member,
-    service: Service,
+    offering: Arc<Offering>,
+}
+
+/// A service, and the terms on which it is provided.
+#[derive(PartialEq, Eq, Hash)]
+struct Offering {
+    /// In the form of [`Member::exports`].
+    service: Arc<[Service; 1]>,
     terms: Arc<str>,
+}
+
+/// Gives providers with equal offerings one copy. Each change in a registry goes through all its
+/// providers, which then read the same few cache lines instead of thousands of strings.
+#[derive(Default)]
+struct Offerings(Mutex<HashSet<Arc<Offering>>>);
+
+impl Offerings {
+    fn of(&self, url: &Url) -> Arc<Offering> {
+        let offering = Arc::new(Offering {
+            service: Arc::new([url.service()]),
+            terms: offer::terms(url.clone()).into(),
+        });
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(equal) = known.get(&offering) {
+            return equal.clone();
+        }
+        // Before it grows, it forgets what no provider offers any more.
+        if known.len() == known.capacity() {
+            known.retain(|known| Arc::strong_count(known) > 1);
+        }
+        known.insert(offering.clone());
+        offering
+    }
 }
 
 pub(super) struct Registry {
@@ -74,9 +106,11 @@ impl Registry {
                 && url.is_enabled()
                 && (services.is_empty() || services.iter().any(|name| name == url.interface()))
         };
+        let offerings = Offerings::default();
         let parse = move |key: String, _| {
             let url = provider_url(&key).filter(&is_wanted);
-            async move { export(url?).await }
+            let found = url.map(|url| export(offerings.of(&url), url));
+            async move { found?.await }
         };
         let instances = Scope {
             shape: &["*", "*"],
@@ -149,8 +183,8 @@ fn provider_url(key: &str) -> Option<Url> {
     Url::from_key(key).filter(|url| url.get(MARKER).is_none())
 }
 
-async fn export(url: Url) -> Option<Export> {
-    let service = url.service();
+async fn export(offering: Arc<Offering>, url: Url) -> Option<Export> {
+    let [service] = &*offering.service;
     let member = resolve(&url.authority).await;
     let member = member
         .inspect_err(|error| tracing::warn!(service = service.name, error, "ignoring a provider"))
@@ -161,47 +195,44 @@ async fn export(url: Url) -> Option<Export> {
         member: Member {
             weight: at_least_zero("weight").unwrap_or(DEFAULT_WEIGHT),
             warmup: at_least_zero("warmup").map(|millis| Duration::from_millis(millis.into())),
-            exports: Some([service.clone()].into()),
+            exports: Some(offering.service.clone()),
             ..member
         },
-        service,
-        terms: offer::terms(url).into(),
+        offering,
     })
 }
 
 /// One member for each address, with its least weight and its longest warm-up.
 fn members(listing: &Listing<Export>) -> Vec<Member> {
-    let mut members = BTreeMap::new();
-    for export in listing.entries.values() {
-        match members.entry(export.member.address) {
-            Entry::Vacant(entry) => _ = entry.insert((export.member.clone(), Vec::new())),
-            Entry::Occupied(entry) => {
-                let (member, others) = entry.into_mut();
-                member.weight = member.weight.min(export.member.weight);
-                member.warmup = member.warmup.max(export.member.warmup);
-                others.push(export.service.clone());
-            }
+    let mut exports = Vec::from_iter(listing.entries.values());
+    exports.sort_by_key(|export| export.member.address);
+    let merge = |exports: &[&Export]| {
+        // No chunk is empty.
+        let mut member = exports[0].member.clone();
+        for other in &exports[1..] {
+            member.weight = member.weight.min(other.member.weight);
+            member.warmup = member.warmup.max(other.member.warmup);
         }
-    }
-    let merge = |(mut member, mut services): (Member, Vec<Service>)| {
-        if !services.is_empty() {
-            services.extend_from_slice(member.exports.as_deref().unwrap_or_default());
-            services.sort();
-            services.dedup();
-            member.exports = Some(services.into());
+        if exports.len() > 1 {
+            let services = exports.iter().flat_map(|export| &*export.offering.service);
+            member.exports = Some(BTreeSet::from_iter(services).into_iter().cloned().collect());
         }
         member
     };
-    members.into_values().map(merge).collect()
+    let addresses = exports.chunk_by(|a, b| a.member.address == b.member.address);
+    addresses.map(merge).collect()
 }
 
 fn catalog(listing: &Listing<Export>) -> Catalog {
-    let mut catalog = BTreeMap::<&Service, BTreeSet<Arc<str>>>::new();
-    for Export { service, terms, .. } in listing.entries.values() {
-        catalog.entry(service).or_default().insert(terms.clone());
+    let mut seen = FxHashSet::default();
+    let offerings = listing.entries.values().map(|export| &export.offering);
+    let mut catalog = Catalog::new();
+    for offering in offerings.filter(|offering| seen.insert(Arc::as_ptr(offering))) {
+        let [service] = &*offering.service;
+        let terms = catalog.entry(service.clone()).or_default();
+        terms.insert(offering.terms.clone());
     }
-    let owned = catalog.into_iter().map(|(it, terms)| (it.clone(), terms));
-    owned.collect()
+    catalog
 }
 
 async fn located(key: String, _: Vec<u8>) -> Option<SocketAddr> {
