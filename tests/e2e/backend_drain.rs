@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ebbgate::demo::{Call, Load, Protocol, Provider};
-use ebbgate_tests::{Rig, binary, eventually, for_protocols, free_address, soon};
+use ebbgate_tests::{FOREVER, Rig, eventually, for_protocols, free_address, soon};
 
-const FOREVER: Duration = Duration::from_secs(3600);
 const WITHOUT_KERNEL: &str = "kernel.mode = 'off'";
 
 for_protocols!(kill_9_at_the_verdict_fails_no_call: tcp, http1, http2, grpc, dubbo);
@@ -21,12 +20,7 @@ async fn kill_9_at_the_verdict_fails_no_call_without_the_kernel(protocol: Protoc
 /// `EBBGATE_TEST_ROUNDS=1000` runs the long form.
 async fn drain_and_kill_in_turn(protocol: Protocol, settings: &str) {
     let rounds = std::env::var("EBBGATE_TEST_ROUNDS").map_or(12, |n| n.parse().unwrap());
-    let mut providers = Vec::new();
-    for _ in 0..3 {
-        let provider = Provider::spawn(&binary(), protocol, free_address()).await;
-        providers.push(provider.unwrap());
-    }
-    let mut rig = Rig::around(protocol, providers, &[], settings).await;
+    let mut rig = Rig::spawn(protocol, 3, settings).await;
     let load = rig.load().start();
     for turn in (0..3).cycle().take(rounds) {
         rig.await_call(turn).await;

@@ -1,11 +1,9 @@
 //! The Dubbo proxy, with peers that misbehave or go past a limit. Only the link at fault suffers.
 
-use std::time::Duration;
-
 use ebbgate::demo::{Call, Protocol};
 use ebbgate::proxy::dubbo::codec::{self, HEADER_LEN, MAX_PAYLOAD, Serialization};
 use ebbgate_tests::dubbo::{Link, Puppet, call_header, request};
-use ebbgate_tests::{Rig, eventually, soon};
+use ebbgate_tests::{FOREVER, Rig, eventually, soon};
 use tokio::io::AsyncWriteExt;
 
 const HESSIAN2: Serialization = Serialization::HESSIAN2;
@@ -195,9 +193,7 @@ async fn calls_past_the_limit_for_a_link_are_refused_at_once() {
     let rig = Rig::start(Protocol::Dubbo, 1, "limits.calls_per_link = 4").await;
     let mut consumer = Link::connect(rig.address).await;
     for id in 1..=5 {
-        consumer
-            .send(id, Call::lasting(Duration::from_secs(3600)))
-            .await;
+        consumer.send(id, Call::lasting(FOREVER)).await;
     }
     let refusal = consumer.expect().await;
     assert_eq!(refusal.header.id, 5);

@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use ebbgate::demo::{Call, Load, Protocol, Provider};
+use ebbgate::demo::{Call, Load, Protocol};
 use ebbgate::proxy::dubbo::codec::{self, Event, Serialization, status};
 use ebbgate_tests::dubbo::{Link, Puppet, request};
-use ebbgate_tests::{Rig, binary, eventually, free_address, provider, soon};
+use ebbgate_tests::{FOREVER, Rig, eventually, provider, soon};
 
 const HESSIAN2: Serialization = Serialization::HESSIAN2;
 const FASTJSON2: Serialization = Serialization::FASTJSON2;
-const FOREVER: Duration = Duration::from_secs(3600);
 
 #[tokio::test]
 async fn consumers_that_use_the_same_ids_share_a_link_and_get_their_own_replies() {
@@ -258,12 +257,7 @@ async fn a_call_that_every_backend_refuses_fails_with_the_providers_reason() {
 
 #[tokio::test]
 async fn a_providers_readonly_is_absorbed_as_a_drain_until_it_restarts() {
-    let mut providers = Vec::new();
-    for _ in 0..2 {
-        let provider = Provider::spawn(&binary(), Protocol::Dubbo, free_address()).await;
-        providers.push(provider.unwrap());
-    }
-    let mut rig = Rig::around(Protocol::Dubbo, providers, &[], "").await;
+    let mut rig = Rig::spawn(Protocol::Dubbo, 2, "").await;
     let load = rig.load().start();
     for _ in 0..3 {
         // A provider drops connections that come after its READONLY, so each worker must have one.

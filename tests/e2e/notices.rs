@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use ebbgate::demo::{Call, Client, Load, Protocol};
-use ebbgate_tests::{Rig, eventually, for_protocols, free_address, provider, soon};
+use ebbgate_tests::{FOREVER, Rig, eventually, for_protocols, free_address, provider, soon};
 
 const DRAIN: &str = "/v1/listeners/front/drain";
 const RESUME: &str = "/v1/listeners/front/resume";
@@ -61,7 +61,7 @@ async fn a_listener_drain_waits_for_running_calls(protocol: Protocol) {
 for_protocols!(a_listener_drain_is_forced_at_its_deadline: tcp, http1, grpc, dubbo);
 async fn a_listener_drain_is_forced_at_its_deadline(protocol: Protocol) {
     let rig = Rig::start(protocol, 1, "").await;
-    let call = rig.begin(Call::lasting(Duration::from_secs(3600))).await;
+    let call = rig.begin(Call::lasting(FOREVER)).await;
     let verdict = rig.gateway.post(&format!("{DRAIN}?timeout=200ms")).await;
     assert_eq!(verdict.verdict("forced")["cut"], 1);
     call.outcome().await.unwrap_err();

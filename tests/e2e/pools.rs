@@ -3,9 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ebbgate::demo::{Call, Load, Protocol, Provider};
-use ebbgate_tests::{Rig, eventually, for_protocols, free_address, provider};
-
-const FOREVER: Duration = Duration::from_secs(3600);
+use ebbgate_tests::{FOREVER, Rig, eventually, for_protocols, free_address, provider};
 
 for_protocols!(round_robin_follows_weights: tcp, dubbo);
 async fn round_robin_follows_weights(protocol: Protocol) {

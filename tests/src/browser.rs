@@ -6,14 +6,13 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::{Api, Process, eventually, free_address};
+use crate::{Api, Process, directory::Directory, eventually, free_address};
 
 /// Dropping it ends the browser.
 pub struct Browser {
     _driver: Process,
-    _profile: TempDir,
+    _profile: Directory,
     http: reqwest::Client,
     session: String,
 }
@@ -23,10 +22,10 @@ impl Browser {
     pub const TAB: &str = "\u{e004}";
 
     pub async fn start() -> Self {
-        let (address, profile) = (free_address(), TempDir::new().expect("make a directory"));
+        let (address, profile) = (free_address(), Directory::create());
         let mut driver = Command::new("chromedriver");
         driver.arg(format!("--port={}", address.port()));
-        driver.env("TMPDIR", profile.path()).stdout(Stdio::null());
+        driver.env("TMPDIR", profile.path("")).stdout(Stdio::null());
         let mut browser = Self {
             _driver: Process::spawn(&mut driver),
             _profile: profile,

@@ -10,11 +10,12 @@ use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tempfile::TempDir;
+
+use crate::directory::Directory;
 
 pub struct Certificate {
     pair: CertifiedKey<KeyPair>,
-    directory: TempDir,
+    directory: Directory,
 }
 
 impl Certificate {
@@ -22,7 +23,7 @@ impl Certificate {
         let names = ["localhost".to_owned(), "127.0.0.1".to_owned()];
         let this = Self {
             pair: rcgen::generate_simple_self_signed(names).expect("generate a certificate"),
-            directory: TempDir::with_prefix("ebbgate-test-").expect("make a directory"),
+            directory: Directory::create(),
         };
         fs::write(this.cert_path(), this.pair.cert.pem()).expect("write the certificate");
         fs::write(this.key_path(), this.pair.signing_key.serialize_pem()).expect("write the key");
@@ -30,11 +31,11 @@ impl Certificate {
     }
 
     pub fn cert_path(&self) -> PathBuf {
-        self.directory.path().join("cert.pem")
+        self.directory.path("cert.pem")
     }
 
     pub fn key_path(&self) -> PathBuf {
-        self.directory.path().join("key.pem")
+        self.directory.path("key.pem")
     }
 
     /// Settings for a client that trusts only this certificate, and never resumes a session.

@@ -1,9 +1,9 @@
 //! How to start a real etcd.
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::process::Command;
 
+use crate::directory::Directory;
 use crate::free_address;
 use crate::store::Options;
 
@@ -11,7 +11,7 @@ pub(crate) fn is_installed() -> bool {
     Command::new("etcd").arg("--version").output().is_ok()
 }
 
-pub(crate) fn command(address: SocketAddr, directory: &Path, options: &Options) -> Command {
+pub(crate) fn command(address: SocketAddr, directory: &Directory, options: &Options) -> Command {
     let mut etcd = Command::new("etcd");
     let mut scheme = "http";
     if let Some(certificate) = &options.tls {
@@ -25,7 +25,7 @@ pub(crate) fn command(address: SocketAddr, directory: &Path, options: &Options) 
         format!("http://{}", free_address()),
     );
     etcd.arg("--data-dir")
-        .arg(directory.join("data"))
+        .arg(directory.path("data"))
         .args(["--listen-client-urls", &clients])
         .args(["--advertise-client-urls", &clients])
         .args(["--listen-peer-urls", &peers])

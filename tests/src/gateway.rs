@@ -1,13 +1,13 @@
 //! The real `ebbgate` binary, running for one test.
 
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 
-use tempfile::TempDir;
 use toml::{Table, Value};
 
+use crate::directory::Directory;
 use crate::{Api, Process, Signal, eventually, free_address, send_signal, soon};
 
 /// How much of the log a failing test prints.
@@ -35,7 +35,7 @@ pub struct Gateway {
     /// Added to its environment.
     pub env: Vec<(String, String)>,
     process: Option<Process>,
-    directory: TempDir,
+    directory: Directory,
 }
 
 impl Gateway {
@@ -54,7 +54,7 @@ impl Gateway {
             wrapper: Vec::new(),
             env: Vec::new(),
             process: None,
-            directory: TempDir::with_prefix("ebbgate-test-").expect("make a directory"),
+            directory: Directory::create(),
         };
         gateway.write_config(config);
         gateway
@@ -76,7 +76,7 @@ impl Gateway {
 
     /// A path in its temporary directory.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.directory.path().join(name)
+        self.directory.path(name)
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -89,14 +89,11 @@ impl Gateway {
 
     /// The standard output and error of all its runs.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into()
+        self.directory.log()
     }
 
     /// Starts it without waiting.
     pub fn spawn(&mut self) {
-        let mut options = File::options();
-        let log = options.create(true).append(true).open(self.path("log"));
-        let log = log.expect("open the log");
         let mut words = self.wrapper.iter().map(PathBuf::from);
         let mut command = Command::new(words.next().unwrap_or(self.binary.clone()));
         command
@@ -107,11 +104,9 @@ impl Gateway {
             .env("EBBGATE_TOKEN", &self.token)
             .env("NO_COLOR", "1")
             .envs(self.env.iter().cloned())
-            .stdin(Stdio::null())
-            .stdout(log.try_clone().expect("share the log"))
-            .stderr(log);
+            .stdin(Stdio::null());
         self.process = None;
-        self.process = Some(Process::spawn(&mut command));
+        self.process = Some(Process::spawn(self.directory.log_output(&mut command)));
     }
 
     /// Starts it, or starts it again after [`Self::stop`] or [`Self::kill`], and waits for `/ready`.
@@ -139,6 +134,20 @@ impl Gateway {
     /// Signals the process that serves now.
     pub async fn signal(&self, signal: Signal) {
         send_signal(self.pid().await, signal);
+    }
+
+    /// Replaces the process that serves.
+    pub async fn upgrade(&self) {
+        let before = self.pid().await;
+        self.post("/v1/upgrade").await.ok();
+        assert_ne!(self.pid().await, before);
+    }
+
+    /// Waits until older processes have exited, and this many are left in all.
+    pub async fn await_processes(&mut self, count: usize) {
+        let process = self.process();
+        let what = format!("{count} processes to be left");
+        eventually(&what, async || process.family().len() == count).await;
     }
 
     /// Waits until all its processes have ended, and returns the status of the first.

@@ -3,6 +3,7 @@
 mod api;
 mod browser;
 mod certificate;
+mod directory;
 pub mod dubbo;
 mod etcd;
 mod foreign;
@@ -25,4 +26,4 @@ pub use ports::free_address;
 pub use process::{Process, Signal, send_signal};
 pub use rig::{Rig, config, provider};
 pub use skip::{skip, skip_unless_root};
-pub use wait::{PATIENCE, eventually, soon};
+pub use wait::{FOREVER, PATIENCE, eventually, soon};

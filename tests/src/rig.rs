@@ -6,7 +6,7 @@ use ebbgate::demo::{Call, Client, Load, Protocol, Provider, Reply, Report, Runni
 use tokio_util::task::AbortOnDropHandle;
 use toml::{Table, Value};
 
-use crate::{Gateway, eventually, free_address, soon};
+use crate::{Gateway, binary, eventually, free_address, soon};
 
 /// A gateway whose listener `front` sends to its pool `back`, and that pool's providers.
 pub struct Rig {
@@ -26,6 +26,16 @@ impl Rig {
             started.push(provider(protocol).await);
         }
         Self::around(protocol, started, &[], settings).await
+    }
+
+    /// As [`Self::start`], with each provider a process that `kill -9` and TERM really end.
+    pub async fn spawn(protocol: Protocol, providers: usize, settings: &str) -> Self {
+        let mut spawned = Vec::new();
+        for _ in 0..providers {
+            let provider = Provider::spawn(&binary(), protocol, free_address()).await;
+            spawned.push(provider.expect("spawn a provider"));
+        }
+        Self::around(protocol, spawned, &[], settings).await
     }
 
     /// Starts a gateway whose pool has these providers, and `others` too.

@@ -1,18 +1,17 @@
 //! A real ZooKeeper or etcd for one test, and a link to it that can be cut.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::net::SocketAddr;
-use std::process::Stdio;
 
 pub use ebbgate::config::registry::Kind;
 use ebbgate::config::registry::{self, Fleet};
 use ebbgate::store::{Scope, Session, Store};
-use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::directory::Directory;
 use crate::{Certificate, Process, Signal, etcd, free_address, skip, soon, zookeeper};
 
 #[derive(Default)]
@@ -29,7 +28,7 @@ pub struct Server {
     options: Options,
     client: Option<Store>,
     process: Option<Process>,
-    directory: TempDir,
+    directory: Directory,
 }
 
 impl Server {
@@ -51,7 +50,7 @@ impl Server {
             options,
             client: None,
             process: None,
-            directory: TempDir::with_prefix("ebbgate-test-").expect("make a directory"),
+            directory: Directory::create(),
         };
         server.restart().await;
         Some(server)
@@ -64,10 +63,8 @@ impl Server {
             Kind::ZooKeeper => zookeeper::command,
             Kind::Etcd => etcd::command,
         };
-        let mut command = command(self.address, self.directory.path(), &self.options);
-        let log = File::create(self.directory.path().join("log")).expect("create the log");
-        command.stdout(Stdio::null()).stderr(log);
-        self.process = Some(Process::spawn(&mut command));
+        let mut command = command(self.address, &self.directory, &self.options);
+        self.process = Some(Process::spawn(self.directory.log_output(&mut command)));
         self.client = Some(Store::open(&self.config("")));
         self.session().await;
     }
@@ -82,7 +79,7 @@ impl Server {
     /// Kills it, and deletes its data.
     pub fn wipe(&mut self) {
         self.kill();
-        fs::remove_dir_all(self.directory.path().join("data")).expect("delete the data");
+        fs::remove_dir_all(self.directory.path("data")).expect("delete the data");
     }
 
     /// The keys that name it in a gateway's configuration, for an inline table.

@@ -5,6 +5,8 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
+/// The length of a call that outlasts its test.
+pub const FOREVER: Duration = Duration::from_secs(3600);
 const POLL: Duration = Duration::from_millis(5);
 
 /// Awaits `future`, and panics with `what` if that takes longer than [`PATIENCE`].

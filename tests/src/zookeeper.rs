@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 
+use crate::directory::Directory;
 use crate::store::Options;
 
 const JAR: &str = "/usr/share/java/zookeeper.jar";
@@ -16,8 +17,8 @@ pub(crate) fn is_installed() -> bool {
     Path::new(JAR).exists()
 }
 
-pub(crate) fn command(address: SocketAddr, directory: &Path, options: &Options) -> Command {
-    let (ip, port, data) = (address.ip(), address.port(), directory.join("data"));
+pub(crate) fn command(address: SocketAddr, directory: &Directory, options: &Options) -> Command {
+    let (ip, port, data) = (address.ip(), address.port(), directory.path("data"));
     let mut config = format!(
         "dataDir={}\ntickTime=250\nmaxSessionTimeout=60000\nmaxClientCnxns=0\n\
          admin.enableServer=false\nforceSync={}\npreAllocSize=1024\n",
@@ -26,7 +27,7 @@ pub(crate) fn command(address: SocketAddr, directory: &Path, options: &Options) 
     );
     if let Some(certificate) = &options.tls {
         let pem = [certificate.key_path(), certificate.cert_path()].map(fs::read_to_string);
-        let identity = directory.join("identity.pem");
+        let identity = directory.path("identity.pem");
         let pem = pem.map(|text| text.expect("read the certificate")).concat();
         fs::write(&identity, pem).expect("write the identity");
         config += &format!(
@@ -40,7 +41,7 @@ pub(crate) fn command(address: SocketAddr, directory: &Path, options: &Options) 
     } else {
         config += &format!("clientPortAddress={ip}\nclientPort={port}\n");
     }
-    let file = directory.join("zoo.cfg");
+    let file = directory.path("zoo.cfg");
     fs::write(&file, config).expect("write ZooKeeper's config");
     let mut java = Command::new("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx128m"])

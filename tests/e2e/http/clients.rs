@@ -3,9 +3,9 @@
 use std::process::Command;
 use std::time::Duration;
 
-use ebbgate::demo::{Protocol, Provider};
+use ebbgate::demo::Protocol;
 use ebbgate_tests::go::{self, Plan, Shape};
-use ebbgate_tests::{Output, Rig, Signal, binary, eventually, free_address, run};
+use ebbgate_tests::{Output, Rig, Signal, eventually, free_address, run};
 
 use super::tls::{Secured, curl};
 
@@ -36,7 +36,6 @@ async fn grpc_go_loses_no_call_of_any_shape_in_a_rolling_kill() {
     let links = client.links(rig.address);
     for server in &mut servers {
         rig.gateway.drain(server.address, "").await.verdict("clean");
-        server.kill();
         server.restart().await;
         rig.gateway.resume(server.address).await;
         for job in &mut jobs {
@@ -114,12 +113,7 @@ async fn roll_under(rig: &mut Rig, client: impl Fn() -> Command) -> Vec<Output> 
 
 #[tokio::test]
 async fn h2load_loses_no_request_in_a_rolling_kill() {
-    let spawn = async || {
-        Provider::spawn(&binary(), Protocol::Http2, free_address())
-            .await
-            .unwrap()
-    };
-    let mut rig = Rig::around(Protocol::Http2, vec![spawn().await, spawn().await], &[], "").await;
+    let mut rig = Rig::spawn(Protocol::Http2, 2, "").await;
     let url = format!("http://{}/?id=1&delay_ms=20&size=2000", rig.address);
     let outputs = roll_under(&mut rig, || {
         let mut h2load = Command::new("h2load");

@@ -105,8 +105,8 @@ async fn a_client_that_never_acknowledges_the_goaway_is_closed_when_quiet() {
     assert_eq!(client.rest().await.unwrap(), b"");
 }
 
-for_protocols!(a_sole_backend_restarts_unnoticed_under_hold: http1, http2, grpc);
-async fn a_sole_backend_restarts_unnoticed_under_hold(protocol: Protocol) {
+for_protocols!(a_large_upload_is_held_while_a_sole_backend_restarts: http1, http2, grpc);
+async fn a_large_upload_is_held_while_a_sole_backend_restarts(protocol: Protocol) {
     let mut rig = Rig::start(protocol, 1, "pool.back.when_empty = 'hold'").await;
     let load = rig.load().start();
     assert!(load.advance(8).await);

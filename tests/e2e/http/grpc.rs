@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use ebbgate::demo::Protocol::Grpc;
-use ebbgate_tests::soon;
+use ebbgate_tests::{eventually, soon};
 use h2::Reason;
 use http::{HeaderMap, Response};
 
@@ -31,7 +31,7 @@ async fn the_deadline_cuts_an_endless_stream_and_spares_its_siblings() {
         .drain(endless.backend, "timeout=1h&wait=false")
         .await
         .ok();
-    ebbgate_tests::eventually("status to name the stream", async || {
+    eventually("status to name the stream", async || {
         stage.backend(endless.backend).await["blockers"]
             .to_string()
             .contains("gRPC call /feed/Endless")

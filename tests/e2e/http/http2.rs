@@ -2,14 +2,14 @@
 
 use bytes::Bytes;
 use ebbgate::demo::{Load, Protocol, Protocol::Http1, Protocol::Http2};
-use ebbgate_tests::{Rig, for_protocols, provider};
+use ebbgate_tests::{Rig, for_protocols};
 use h2::Reason;
 
 use super::peers::{Frame, GET, Stage, Streams, head_of, read, text_of};
 
 for_protocols!(large_bodies_pass_from_either_version_to_a_backend_of: http1, http2);
 async fn large_bodies_pass_from_either_version_to_a_backend_of(protocol: Protocol) {
-    let rig = Rig::around(protocol, vec![provider(protocol).await], &[], "").await;
+    let rig = Rig::start(protocol, 1, "").await;
     for (client, depth) in [(Http1, 1), (Http2, 3)] {
         let load = Load {
             links: 1,

@@ -1,23 +1,10 @@
 //! HTTP links across an upgrade.
 
 use ebbgate::demo::{Load, Protocol, Protocol::Grpc, Protocol::Http1, Protocol::Http2};
-use ebbgate_tests::{Gateway, eventually, for_protocols};
+use ebbgate_tests::for_protocols;
 
 use super::peers::{Frame, GRPC, OK, POST, Raw, Stage, Streams, text_of};
 use super::tls::Secured;
-
-pub(super) async fn upgrade(gateway: &Gateway) {
-    gateway.post("/v1/upgrade").await.ok();
-}
-
-pub(super) async fn await_processes(gateway: &mut Gateway, count: usize) {
-    let process = gateway.process();
-    eventually("old processes to exit", async || {
-        process.exit_status();
-        process.family().len() == count
-    })
-    .await;
-}
 
 #[tokio::test]
 async fn a_keep_alive_client_is_answered_wherever_the_upgrade_finds_its_post() {
@@ -28,7 +15,7 @@ async fn a_keep_alive_client_is_answered_wherever_the_upgrade_finds_its_post() {
         clients.push(stage.ask(&POST[..split]).await);
     }
     let mut backends = vec![stage.link().await, stage.link().await];
-    upgrade(&stage).await;
+    stage.upgrade().await;
     for (client, split) in clients.iter_mut().zip(splits) {
         client.send(&POST[split..]).await;
     }
@@ -42,7 +29,7 @@ async fn a_keep_alive_client_is_answered_wherever_the_upgrade_finds_its_post() {
     for client in &mut clients {
         assert!(!client.expect(200).await.contains("connection"));
     }
-    await_processes(&mut stage.rig.gateway, 1).await;
+    stage.rig.gateway.await_processes(1).await;
     for client in &mut clients {
         client.send(POST).await;
         let mut backend = stage.link().await;
@@ -60,7 +47,7 @@ async fn a_client_may_acknowledge_a_ping_ahead_of_a_stream_that_it_had_queued() 
     let mut client = Raw::connect_http2(stage.rig.address).await;
     client.send(Frame::get(1, "/silent")).await;
     let _silent = stage.stream().await;
-    upgrade(&stage).await;
+    stage.upgrade().await;
     client.frame(|frame| frame.kind == Frame::GOAWAY).await;
     // The gateway's own PING would come before the answer to this one.
     client
@@ -78,7 +65,7 @@ async fn streams_that_cross_the_goaway_complete_and_a_silent_streams_client_is_t
     let mut client = Raw::connect_http2(stage.rig.address).await;
     client.send(Frame::get(1, "/silent")).await;
     let mut silent = stage.stream().await;
-    upgrade(&stage).await;
+    stage.upgrade().await;
     assert_eq!(
         client
             .frame(|frame| frame.kind == Frame::GOAWAY)
@@ -121,7 +108,7 @@ async fn streams_that_cross_the_goaway_complete_and_a_silent_streams_client_is_t
         assert_eq!((data.stream, &*data.payload), (stream, &b"ok"[..]));
     }
     client.rest().await.unwrap();
-    await_processes(&mut stage.rig.gateway, 1).await;
+    stage.rig.gateway.await_processes(1).await;
 }
 
 #[tokio::test]
@@ -131,13 +118,13 @@ async fn a_triple_link_gets_no_notice_and_keeps_only_its_own_process_alive() {
     for round in 0..4 {
         let response = client.post("/a/B", &[GRPC, ("tri-consumer-appname", "shop")], "call");
         let mut served = stage.stream().await;
-        upgrade(&stage).await;
+        stage.upgrade().await;
         served.reply(format!("round {round}"));
         assert_eq!(text_of(response).await, format!("round {round}"));
     }
-    await_processes(&mut stage.rig.gateway, 2).await;
+    stage.rig.gateway.await_processes(2).await;
     drop(client);
-    await_processes(&mut stage.rig.gateway, 1).await;
+    stage.rig.gateway.await_processes(1).await;
 }
 
 for_protocols!(tls_links_are_told_to_reconnect_and_lose_no_call: http1, grpc);
@@ -151,8 +138,8 @@ async fn tls_links_are_told_to_reconnect_and_lose_no_call(protocol: Protocol) {
     .start();
     for _ in 0..2 {
         assert!(load.advance(12).await);
-        upgrade(&secured.rig.gateway).await;
-        await_processes(&mut secured.rig.gateway, 1).await;
+        secured.rig.gateway.upgrade().await;
+        secured.rig.gateway.await_processes(1).await;
     }
     assert!(secured.rig.assert_unharmed(load).await.connects > 4);
 }

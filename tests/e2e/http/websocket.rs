@@ -6,7 +6,6 @@ use ebbgate::demo::Protocol::Http1;
 use futures_util::future::join_all;
 
 use super::peers::{Raw, Stage};
-use super::upgrade::{await_processes, upgrade};
 
 const FROM_BACKEND: &[u8] = b"\x81\x04down";
 const FROM_CLIENT: &[u8] = b"\x81\x82\0\0\0\0up";
@@ -133,8 +132,8 @@ async fn tunnels_move_at_an_upgrade_and_a_websocket_keeps_its_place_in_a_frame()
     let (mut near, mut far) = open(&mut stage, "opaque").await;
     backend.send(&FROM_BACKEND[..3]).await;
     client.take(3).await;
-    upgrade(&stage).await;
-    await_processes(&mut stage.rig.gateway, 1).await;
+    stage.upgrade().await;
+    stage.rig.gateway.await_processes(1).await;
 
     near.send("any bytes").await;
     drop(near);

@@ -40,11 +40,12 @@ async fn calls_are_routed_by_service_version_method_and_group() {
         .export("", "2.0")
         .export("blue", "")
         .export("green", "");
-    let [usual, special] = providers(&java).await.map(|it| (it.address, it));
+    let providers = providers::<2>(&java).await;
+    let [usual, special] = providers.each_ref().map(|it| it.address);
     let address = free_address();
     let _gateway = Gateway::start(&format!(
-        "pool.usual.backends = ['{}']
-         pool.special.backends = ['{}']
+        "pool.usual.backends = ['{usual}']
+         pool.special.backends = ['{special}']
          [listener.rpc]
          listen = '{address}'
          protocol = 'dubbo'
@@ -55,20 +56,19 @@ async fn calls_are_routed_by_service_version_method_and_group() {
            {{ group = 'decoy', pool = 'special' }},
            {{ group = 'blue', pool = 'special' }},
            {{ group = 'green', method = 'place', pool = 'special' }},
-         ]",
-        usual.0, special.0
+         ]"
     ))
     .await;
 
     for (name, id) in SERIALIZATIONS {
         for (query, shape, expected) in [
-            ("", Shape::Unary, usual.0),
-            ("", Shape::Complex, usual.0),
-            ("&version=2.0", Shape::Unary, special.0),
-            ("&group=blue", Shape::Unary, special.0),
-            ("&group=blue", Shape::Complex, special.0),
-            ("&group=green", Shape::Unary, usual.0),
-            ("&group=green", Shape::Complex, special.0),
+            ("", Shape::Unary, usual),
+            ("", Shape::Complex, usual),
+            ("&version=2.0", Shape::Unary, special),
+            ("&group=blue", Shape::Unary, special),
+            ("&group=blue", Shape::Complex, special),
+            ("&group=green", Shape::Unary, usual),
+            ("&group=green", Shape::Complex, special),
         ] {
             let target = format!("dubbo://{address}?prefer.serialization={name}{query}");
             let answer = consumer.call(&target, shape).await.unwrap();
@@ -131,7 +131,7 @@ async fn callbacks_reach_the_consumer_that_passed_them_even_across_upgrades() {
     }
     // Each upgrade falls between some subscription and its callbacks.
     for _ in 0..3 {
-        gateway.post("/v1/upgrade").await.ok();
+        gateway.upgrade().await;
         for load in &mut loads {
             load.next_answer(|_| true).await;
         }

@@ -1,12 +1,10 @@
 //! The gateway stops and upgrades, and `wrap` replaces a provider, under Java's load.
 
-use std::fs;
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use ebbgate::demo::{Load, Protocol};
 use ebbgate_tests::java::{Java, Shape};
-use ebbgate_tests::{Certificate, Gateway, Rig, Signal, eventually, free_address, go, provider};
+use ebbgate_tests::{Certificate, Gateway, Rig, Signal, free_address, go, provider};
 
 use super::{front, providers, ran};
 
@@ -24,23 +22,14 @@ fn service(name: &str, protocol: Protocol, backend: SocketAddr) -> (SocketAddr, 
     (address, settings)
 }
 
-async fn upgrade(gateway: &Gateway) {
-    let before = gateway.pid().await;
-    gateway.post("/v1/upgrade").await.ok();
-    assert_ne!(gateway.pid().await, before);
-}
-
 /// Waits for the older processes to exit, and measures the one that is left: its descriptors, and
-/// its resident memory in bytes.
+/// its resident memory in pages.
 async fn footprint(gateway: &mut Gateway) -> (usize, u64) {
-    let pid = gateway.pid().await;
-    let alone = async || gateway.process().family() == [pid];
-    eventually("older processes to exit", alone).await;
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
-    let process = procfs::process::Process::new(pid as i32).unwrap();
+    gateway.await_processes(1).await;
+    let process = procfs::process::Process::new(gateway.pid().await as i32).unwrap();
     (
-        descriptors,
-        process.statm().unwrap().resident * procfs::page_size(),
+        process.fd_count().unwrap(),
+        process.statm().unwrap().resident,
     )
 }
 
@@ -72,7 +61,7 @@ async fn upgrades_in_a_row_fail_no_call_and_close_no_dubbo_or_tcp_link() {
 
     let mut footprints = Vec::new();
     for round in 1..=UPGRADES {
-        upgrade(&gateway).await;
+        gateway.upgrade().await;
         dubbo.next_answer(|_| true).await;
         assert!(http.advance(4).await && tcp.advance(4).await);
         if [2, UPGRADES].contains(&round) {
@@ -118,7 +107,7 @@ async fn links_that_cannot_move_are_served_across_upgrades_until_they_close() {
     let before = links();
 
     for _ in 0..5 {
-        upgrade(&gateway).await;
+        gateway.upgrade().await;
         for load in &mut loads {
             load.next_answer(|_| true).await;
         }
@@ -131,7 +120,7 @@ async fn links_that_cannot_move_are_served_across_upgrades_until_they_close() {
         report.assert_each_ran_once(triple.chain(ran(&sample)));
     }
     drop(consumers);
-    footprint(&mut gateway).await;
+    gateway.await_processes(1).await;
 }
 
 #[tokio::test]
@@ -147,11 +136,6 @@ async fn stopping_one_of_two_gateways_fails_no_call() {
 
     // Its link closes only once it is quiet, so the exit shows that the consumer obeyed.
     assert!(leaving.gateway.stop().await.success());
-    let last_reply = leaving.providers[0].seen().last_reply.unwrap();
-    println!(
-        "gone {:?} after its last reply",
-        Instant::now() - last_reply
-    );
 
     load.served_by(staying.backend(0)).await;
     let report = load.stop().await;

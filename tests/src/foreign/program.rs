@@ -1,12 +1,10 @@
 //! A peer's process, its directory and its log.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use tempfile::TempDir;
-
+use crate::directory::Directory;
 use crate::{Process, Signal};
 
 /// How much of the log a failing test prints. Peers log only faults, so the cause comes first.
@@ -17,7 +15,7 @@ pub(crate) struct Program {
     words: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
     process: Option<Process>,
-    directory: TempDir,
+    directory: Directory,
 }
 
 impl Program {
@@ -27,7 +25,7 @@ impl Program {
             words: Vec::new(),
             env: Vec::new(),
             process: None,
-            directory: TempDir::with_prefix("ebbgate-test-").expect("make a directory"),
+            directory: Directory::create(),
         };
         if let Some(wrapper) = wrapper {
             program.arg(wrapper.get_program()).args(wrapper.get_args());
@@ -47,22 +45,17 @@ impl Program {
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.directory.path().join(name)
+        self.directory.path(name)
     }
 
     pub(super) fn spawn(&mut self) {
         self.kill();
-        let mut options = File::options();
-        let log = options.create(true).append(true).open(self.path("log"));
-        let log = log.expect("open the log");
-        self.process = Some(Process::spawn(
-            Command::new(&self.words[0])
-                .args(&self.words[1..])
-                .envs(self.env.iter().cloned())
-                .stdin(Stdio::piped())
-                .stdout(log.try_clone().expect("share the log"))
-                .stderr(log),
-        ));
+        let mut command = Command::new(&self.words[0]);
+        command
+            .args(&self.words[1..])
+            .envs(self.env.iter().cloned())
+            .stdin(Stdio::piped());
+        self.process = Some(Process::spawn(self.directory.log_output(&mut command)));
     }
 
     pub(super) fn process(&mut self) -> &mut Process {
@@ -77,7 +70,7 @@ impl Program {
     }
 
     pub(super) fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into()
+        self.directory.log()
     }
 }
 
