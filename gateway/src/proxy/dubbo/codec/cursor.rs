@@ -3,7 +3,7 @@
 use super::header::Serialization;
 
 /// How deeply values may nest in a body that has to be skipped.
-pub const MAX_DEPTH: usize = 512;
+pub(super) const MAX_DEPTH: usize = 512;
 
 /// Why a body could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -97,19 +97,15 @@ impl fmt::Display for Serialization {
     }
 }
 
-/// The statuses of a reply, named as in Dubbo's `Response`.
+/// The statuses that a provider sends, named as in Dubbo's `Response`.
 pub mod status {
     /// The call ran. The body holds its value or the exception that it threw.
     pub const OK: u8 = 20;
     pub const SERIALIZATION_ERROR: u8 = 25;
-    pub const CLIENT_TIMEOUT: u8 = 30;
     pub const SERVER_TIMEOUT: u8 = 31;
-    pub const CHANNEL_INACTIVE: u8 = 35;
     pub const BAD_REQUEST: u8 = 40;
     pub const BAD_RESPONSE: u8 = 50;
-    pub const SERVICE_NOT_FOUND: u8 = 60;
     pub const SERVICE_ERROR: u8 = 70;
     pub const SERVER_ERROR: u8 = 80;
-    pub const CLIENT_ERROR: u8 = 90;
     pub const THREADPOOL_EXHAUSTED: u8 = 100;
 }

@@ -15,7 +15,7 @@ mod request;
 mod tests;
 mod value;
 
-pub use cursor::{DecodeError, MAX_DEPTH};
+pub use cursor::DecodeError;
 pub use event::{Event, event_frame, heartbeat_reply};
 pub use header::{BadMagic, HEADER_LEN, Header, MAX_PAYLOAD, Serialization, status};
 pub use reply::{error_message, error_reply, never_ran, reply_string, string_reply};

@@ -3,6 +3,7 @@ use std::borrow::Cow;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::cursor::MAX_DEPTH;
 use super::*;
 
 const BOTH: [Serialization; 2] = [Serialization::HESSIAN2, Serialization::FASTJSON2];
