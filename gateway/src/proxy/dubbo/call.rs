@@ -3,6 +3,7 @@
 use std::{borrow::Cow, cell::LazyCell, net::SocketAddr, rc::Rc, time::Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
 use super::{
@@ -127,27 +128,26 @@ impl Call {
         );
     }
 
-    fn dispatch(mut self) {
+    fn dispatch(self) {
         match self.lease() {
             Ok((upstream, lease)) => Line::send(&upstream, self, lease),
             Err(Stray::Unrouted(cause)) => self.fail(None, status::SERVICE_ERROR, &cause),
             Err(Stray::Refused(_, Refusal::Superseded)) => self.give_back(),
             Err(Stray::Refused(pool, _)) => {
-                // The wait begins with the task, so look again first: the pool may have changed by then.
-                spawn_local(async move {
-                    let held = match self.lease() {
-                        Err(Stray::Refused(_, Refusal::Empty(_))) => {
-                            pool.hold(self.since, &mut self.attempts).await
-                        }
-                        _ => Ok(()),
-                    };
-                    match held {
-                        Ok(()) if self.is_abandoned() => {}
-                        Ok(()) => self.dispatch(),
-                        Err(refusal) => self.fail(None, status::SERVER_ERROR, &refusal.to_string()),
-                    }
-                });
+                // Polled here, so that the wait misses no change, and a refusal needs no task.
+                let mut held = Box::pin(self.hold(pool));
+                if held.as_mut().now_or_never().is_none() {
+                    spawn_local(held);
+                }
             }
+        }
+    }
+
+    async fn hold(mut self, pool: Rc<Pool>) {
+        match pool.hold(self.since, &mut self.attempts).await {
+            Ok(()) if self.is_abandoned() => {}
+            Ok(()) => self.dispatch(),
+            Err(refusal) => self.fail(None, status::SERVER_ERROR, &refusal.to_string()),
         }
     }
 
