@@ -31,6 +31,8 @@ pub(super) struct Call {
     pub(super) header: Header,
     pub(super) body: Bytes,
     pub(super) since: Instant,
+    /// When its present attempt began, after any hold or failure.
+    pub(super) attempted: Instant,
     attempts: Attempts,
     key: usize,
 }
@@ -54,6 +56,7 @@ impl Call {
             header,
             body,
             since: now,
+            attempted: now,
             attempts: Attempts::default(),
             key,
         }
@@ -74,7 +77,7 @@ impl Call {
         {
             match self.lease() {
                 Ok((upstream, lease)) => {
-                    return self.count_resend(|call| Line::send(&upstream, call, lease));
+                    return self.resend(|call| Line::send(&upstream, call, lease));
                 }
                 Err(Stray::Refused(_, Refusal::Superseded)) => return self.give_back(),
                 Err(_) => {}
@@ -100,7 +103,7 @@ impl Call {
     /// Sends the call elsewhere if that is safe, and fails it otherwise.
     pub(super) fn recover(mut self, backend: SocketAddr, fate: Fate, cause: &str) {
         if self.may_resend(backend, fate) {
-            self.count_resend(Self::dispatch);
+            self.resend(Self::dispatch);
         } else {
             self.fail(Some(backend), status::SERVER_ERROR, cause);
         }
@@ -146,7 +149,10 @@ impl Call {
     async fn hold(mut self, pool: Rc<Pool>) {
         match pool.hold(self.since, &mut self.attempts).await {
             Ok(()) if self.is_abandoned() => {}
-            Ok(()) => self.dispatch(),
+            Ok(()) => {
+                self.attempted = Instant::now();
+                self.dispatch();
+            }
             Err(refusal) => self.fail(None, status::SERVER_ERROR, &refusal.to_string()),
         }
     }
@@ -203,8 +209,9 @@ impl Call {
         self.caller.is_gone() && self.header.is_two_way()
     }
 
-    fn count_resend(self, send: impl FnOnce(Self)) {
+    fn resend(mut self, send: impl FnOnce(Self)) {
         self.caller.listener.traffic.borrow_mut().resends += 1;
+        self.attempted = Instant::now();
         send(self);
     }
 

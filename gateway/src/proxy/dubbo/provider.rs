@@ -230,7 +230,7 @@ impl<'a> Provider<'a> {
             .awaited
             .borrow()
             .iter()
-            .filter(|(_, sent)| now - sent.call.since >= patience)
+            .filter(|(_, sent)| now - sent.call.attempted >= patience)
             .map(|(key, sent)| (key, sent.end))
             .collect();
         // A call that is given up must not reach the provider later, so its link goes with it.
