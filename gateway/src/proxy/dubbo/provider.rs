@@ -91,6 +91,7 @@ struct Provider<'a> {
     afterglow: Option<(Lease, Instant)>,
     last_heard: Instant,
     last_told: Instant,
+    last_heartbeat: Instant,
     next_upkeep: Instant,
     alarm: Alarm,
 }
@@ -106,6 +107,7 @@ impl<'a> Provider<'a> {
             afterglow: None,
             last_heard: now,
             last_told: now,
+            last_heartbeat: now,
             next_upkeep: now,
             alarm: Alarm::default(),
         }
@@ -215,10 +217,10 @@ impl<'a> Provider<'a> {
                 "it answers no heartbeat",
             ));
         }
-        if now - self.last_heard.min(self.last_told) >= heartbeat
-            && now - self.last_told >= heartbeat / 2
-            && line.outbox.len() < BACKLOG
-        {
+        // Calls alone may bring no word back: they can be one-way, or slow.
+        let silent_since = self.last_heard.min(self.last_told);
+        if now - silent_since.max(self.last_heartbeat) >= heartbeat {
+            self.last_heartbeat = now;
             line.outbox
                 .push_bytes(&event_frame(Event::Heartbeat, self.serialization, 0));
         }
