@@ -87,7 +87,7 @@ impl Call {
         // A provider writes failures in its own favourite serialization, which the consumer may lack.
         let foreign = reply.status != status::OK && reply.serialization() != serialization;
         match foreign.then(|| error_message(&reply, &body)).flatten() {
-            Some(message) if !self.caller.is_gone() => {
+            Some(message) if !self.caller.is_gone() && self.caller.fits(message.len()) => {
                 self.caller.outbox.push_bytes(&error_reply(
                     self.header.id,
                     serialization,

@@ -53,8 +53,18 @@ impl Caller {
         })
     }
 
-    /// Queues a frame, unless the consumer is too far behind in its reading.
+    /// Queues a frame, if it fits.
     pub(super) fn try_send(&self, header: Header, body: Body<'_>) -> bool {
+        let fits = self.fits(body.len());
+        if fits && !self.gone.get() {
+            self.outbox.push(header, body);
+            self.update_meter();
+        }
+        fits
+    }
+
+    /// Whether a body may be queued, or the consumer is too far behind in its reading.
+    pub(super) fn fits(&self, len: usize) -> bool {
         let limit = self
             .listener
             .worker
@@ -64,14 +74,8 @@ impl Caller {
             .as_u64();
         // With nothing queued it is keeping up, so only the limit on all links applies.
         let keeps_up = self.outbox.len() == 0;
-        let fits = keeps_up && body.len() <= SHORT
-            || (keeps_up || (self.outbox.len() + body.len()) as u64 <= limit)
-                && self.has_room(body.len());
-        if fits && !self.gone.get() {
-            self.outbox.push(header, body);
-            self.update_meter();
-        }
-        fits
+        keeps_up && len <= SHORT
+            || (keeps_up || (self.outbox.len() + len) as u64 <= limit) && self.has_room(len)
     }
 
     /// Tells the consumer why the gateway failed its call.

@@ -24,6 +24,9 @@ use crate::{
     proxy::upstream::Upstream,
 };
 
+/// A provider that has this much to read gets no answers from the gateway itself.
+const BACKLOG: usize = 64 << 10;
+
 /// The link that a worker's consumers share to one provider.
 #[derive(Default)]
 pub(in crate::proxy) struct Links(RefCell<Option<Rc<Line>>>);
@@ -103,6 +106,13 @@ impl Line {
             && self.callbacks.borrow().is_empty()
     }
 
+    /// Queues the gateway's own answer to a provider's request.
+    pub(super) fn answer(&self, frame: &[u8]) {
+        if self.outbox.len() < BACKLOG {
+            self.outbox.push_bytes(frame);
+        }
+    }
+
     /// Passes a provider's call to the one consumer that it can be meant for.
     pub(super) fn call_back(&self, header: Header, body: Body<'_>, now: Instant) {
         let gate = &self.upstream.gate;
@@ -134,7 +144,7 @@ impl Line {
             }
             None => {
                 let cause = "ebbgate: no consumer can take this callback";
-                self.outbox.push_bytes(&error_reply(
+                self.answer(&error_reply(
                     header.id,
                     header.serialization(),
                     status::SERVER_ERROR,
@@ -145,19 +155,20 @@ impl Line {
     }
 
     /// Passes on the owner's reply to a callback, if the callback came over this link.
+    /// It is dropped if the provider is too far behind in its reading.
     pub(super) fn answer_callback(&self, header: Header, body: &[u8]) -> bool {
-        let callback = self.callbacks.borrow_mut().remove(&header.id);
-        callback
-            .map(|callback| {
-                self.outbox.push(
-                    Header {
-                        id: callback.id,
-                        ..header
-                    },
-                    Body::Borrowed(body),
-                )
-            })
-            .is_some()
+        let Some(Callback { id, .. }) = self.callbacks.borrow_mut().remove(&header.id) else {
+            return false;
+        };
+        let limit = self.upstream.worker.config().limits.buffered_per_link;
+        if (self.outbox.len() as u64) < limit.as_u64() {
+            self.outbox
+                .push(Header { id, ..header }, Body::Borrowed(body));
+        } else {
+            // The link may be waiting for this callback's end to close.
+            self.outbox.wake();
+        }
+        true
     }
 
     /// Makes later calls open another link.

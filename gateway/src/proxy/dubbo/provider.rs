@@ -23,8 +23,6 @@ use crate::{
 const SILENCE: Duration = Duration::from_secs(180);
 /// The longest between looks for expired calls.
 const SWEEP: Duration = Duration::from_secs(1);
-/// A provider that has this much to read is sent no more heartbeats, nor replies to its own.
-const BACKLOG: usize = 64 << 10;
 
 pub(super) async fn drive(line: Rc<Line>, link: Link, serialization: Serialization) {
     let address = line.upstream.address;
@@ -293,10 +291,7 @@ impl Reader for Replies<'_> {
             (true, true) if Event::parse(&header, &body) == Event::ReadOnly => {
                 upstream.hear_read_only()
             }
-            (true, _) if line.outbox.len() >= BACKLOG && line.owner.is_none() => {}
-            (true, true) if header.is_two_way() => {
-                line.outbox.push_bytes(&heartbeat_reply(&header, &body))
-            }
+            (true, true) if header.is_two_way() => line.answer(&heartbeat_reply(&header, &body)),
             (true, true) => {}
             (true, false) => line.call_back(header, body, now),
         }
