@@ -78,8 +78,7 @@ struct Consumer {
 }
 
 enum End {
-    Quiet,
-    Cut,
+    Close,
     Superseded,
 }
 
@@ -110,7 +109,7 @@ impl Consumer {
                     Ok(Some(tail)) => stream = tail,
                     Ok(None) | Err(_) => return,
                 },
-                Ok(End::Quiet | End::Cut) => return stream.close(),
+                Ok(End::Close) => return stream.close(),
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => return,
                 Err(error) => {
                     return tracing::debug!(peer = %self.client.origin.peer, %error, "Dubbo link ended");
@@ -130,14 +129,14 @@ impl Consumer {
         let read = self.read(cx, stream, now);
         self.tails
             .retain_mut(|tail| tail.poll(cx, &caller, now).is_pending());
-        let cut = closure.is_some_and(|closure| closure.cut) && !self.has_moved;
         if self.has_moved {
             caller.returned.take().into_iter().for_each(tail::give_back);
         } else {
             self.notify(closure, now);
-        }
-        if cut {
-            self.cut();
+            if closure.is_some_and(|closure| closure.cut) {
+                self.cut(cx, stream);
+                return Poll::Ready(Ok(End::Close));
+            }
         }
         let was_paused = self.is_paused();
         caller.outbox.listen(cx);
@@ -150,11 +149,7 @@ impl Consumer {
         if was_paused && !self.is_paused() {
             cx.waker().wake_by_ref();
         }
-        if cut {
-            Poll::Ready(Ok(End::Cut))
-        } else {
-            self.poll_end(cx, flushed)
-        }
+        self.poll_end(cx, flushed)
     }
 
     fn read(&mut self, cx: &mut Context<'_>, stream: &mut Stream, now: Instant) -> io::Result<()> {
@@ -205,8 +200,8 @@ impl Consumer {
             .push_bytes(&event_frame(event, self.serialization, 0));
     }
 
-    /// Fails every call that is still running.
-    fn cut(&mut self) {
+    /// Fails every call that is still running, and writes what the stream will take at once.
+    fn cut(&mut self, cx: &mut Context<'_>, stream: &mut Stream) {
         let own: Vec<_> = self
             .caller
             .pending
@@ -221,9 +216,9 @@ impl Consumer {
         for header in &running {
             self.caller.fail(*header, status::SERVER_ERROR, "this address was drained, and the call outlasted the drain's timeout; it may have run");
         }
+        let is_stuck = self.caller.outbox.poll_write(cx, stream).is_pending();
         // A frame or a reply that is halfway across is lost too.
-        let halfway = !self.inbox.is_between_frames()
-            || running.is_empty() && self.caller.outbox.len() > BACKLOG;
+        let halfway = !self.inbox.is_between_frames() || running.is_empty() && is_stuck;
         self.client
             .link
             .gate()
@@ -239,7 +234,7 @@ impl Consumer {
             && self.tails.iter().all(Tail::is_settled);
         if at_rest && self.has_moved {
             return if caller.own_lines.borrow().is_empty() {
-                Poll::Ready(Ok(End::Quiet))
+                Poll::Ready(Ok(End::Close))
             } else {
                 Poll::Pending
             };
@@ -259,7 +254,7 @@ impl Consumer {
             let Some(due) = drained.into_iter().chain(unused).min() else {
                 return Poll::Pending;
             };
-            return self.alarm.poll(cx, due).map(|()| Ok(End::Quiet));
+            return self.alarm.poll(cx, due).map(|()| Ok(End::Close));
         }
         if caller.outbox.len() >= BACKLOG || !self.inbox.is_between_frames() && !self.is_paused() {
             let due = self.last_progress + caller.listener.plan().setup.config.head_timeout;
