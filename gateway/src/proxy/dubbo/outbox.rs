@@ -69,20 +69,27 @@ impl Outbox {
     ) -> Poll<io::Result<()>> {
         let mut queue = self.queue.borrow_mut();
         while self.len() > 0 {
+            let is_tls = matches!(stream, Stream::Tls(_));
             let stream = Pin::new(&mut *stream);
-            let written = if queue.sealed.is_empty() {
-                ready!(stream.poll_write(cx, &queue.open))?
-            } else {
-                let parts = queue
-                    .sealed
-                    .iter()
-                    .map(|bytes| &bytes[..])
-                    .chain([&queue.open[..]]);
-                ready!(stream.poll_write_vectored(
-                    cx,
-                    &parts.take(64).map(IoSlice::new).collect::<Vec<_>>()
-                ))?
-            };
+            let result =
+                if queue.sealed.is_empty() {
+                    ready!(stream.poll_write(cx, &queue.open))
+                } else {
+                    let parts = queue
+                        .sealed
+                        .iter()
+                        .map(|bytes| &bytes[..])
+                        .chain([&queue.open[..]]);
+                    ready!(stream.poll_write_vectored(
+                        cx,
+                        &parts.take(64).map(IoSlice::new).collect::<Vec<_>>()
+                    ))
+                };
+            // A TLS write can send some of its records before it fails, so any may have arrived.
+            if result.is_err() && is_tls {
+                self.written.set(self.pushed.get());
+            }
+            let written = result?;
             self.written.set(self.written.get() + written as u64);
             if self.len() == 0 {
                 *queue = Queue::default()
