@@ -1,7 +1,9 @@
 //! The Dubbo proxy, with peers that misbehave or go past a limit. Only the link at fault suffers.
 
+use std::collections::BTreeSet;
+
 use ebbgate::demo::{Call, Protocol};
-use ebbgate::proxy::dubbo::codec::{self, HEADER_LEN, MAX_PAYLOAD, Serialization};
+use ebbgate::proxy::dubbo::codec::{self, Event, HEADER_LEN, MAX_PAYLOAD, Serialization, status};
 use ebbgate_tests::dubbo::{Link, Puppet, call_header, request};
 use ebbgate_tests::{FOREVER, Rig, eventually, soon};
 use tokio::io::AsyncWriteExt;
@@ -164,28 +166,90 @@ async fn a_consumer_that_stops_reading_stalls_neither_the_shared_link_nor_a_drai
 }
 
 #[tokio::test]
-async fn a_consumer_that_never_reads_is_dropped_at_the_buffer_limit() {
-    let settings = "workers = 1\nlimits = { payload = '1MiB', buffered_per_link = '2MiB' }";
-    let rig = Rig::start(Protocol::Dubbo, 1, settings).await;
-    let mut deaf = Link::connect(rig.address).await;
-    let large = Call {
-        reply_size: 500_000,
-        ..Call::quick()
-    };
-    let frames = (0..48).map(|id| request(id, HESSIAN2, large, true));
-    deaf.write(&frames.collect::<Vec<_>>().concat()).await;
-    eventually("every call to run", async || rig.calls() == 48).await;
-    rig.call().await;
-
-    // Either the link ends or the replies past the limit are errors; they are not all kept.
-    let mut kept = 0;
-    for _ in 0..48 {
-        match soon("a frame or a close", deaf.read_past_heartbeats()).await {
-            Some(frame) => kept += usize::from(frame.header.status == codec::status::OK),
-            None => break,
+async fn replies_past_the_buffer_limit_of_a_consumer_that_does_not_read_become_errors() {
+    const CALLS: u64 = 400;
+    let text = "x".repeat(60_000);
+    // A result, and an error that the gateway must write anew.
+    for status in [status::OK, status::SERVICE_ERROR] {
+        let settings = "limits = { payload = '1MiB', buffered_per_link = '2MiB' }";
+        let (rig, mut puppet) = Puppet::behind_gateway(settings).await;
+        let mut deaf = Link::connect(rig.address).await;
+        let calls = (0..CALLS).flat_map(|id| call_header(id, 0));
+        deaf.write(&calls.collect::<Vec<_>>()).await;
+        let (mut upstream, first) = puppet.called().await;
+        let mut ids = vec![first.header.id];
+        for _ in 1..CALLS {
+            ids.push(upstream.expect().await.header.id);
         }
+        for id in ids {
+            let reply = codec::error_reply(id, Serialization::FASTJSON2, status, &text);
+            upstream.write(&reply).await;
+        }
+        rig.gateway
+            .await_backend(puppet.address, "in_flight", 0)
+            .await;
+
+        let mut statuses = BTreeSet::new();
+        for _ in 0..CALLS {
+            statuses.insert(deaf.expect().await.header.status);
+        }
+        assert_eq!(statuses, [status, status::BAD_RESPONSE].into());
     }
-    assert!(kept < 48);
+}
+
+#[tokio::test]
+async fn a_listeners_deadline_counts_every_reply_that_it_cuts_short() {
+    let rig = Rig::start(Protocol::Dubbo, 1, "").await;
+    // Whatever the sockets take, some of these leave little in the gateway, and some much.
+    let mut consumers = Vec::new();
+    for reply_size in (1..=16).map(|step| step * 500_000) {
+        let mut slow = Link::connect(rig.address).await;
+        let call = Call {
+            reply_size,
+            ..Call::quick()
+        };
+        slow.send(1, call).await;
+        soon("the reply to begin", slow.socket.readable())
+            .await
+            .unwrap();
+        consumers.push(slow);
+    }
+    let verdict = rig.gateway.post("/v1/listeners/front/drain?timeout=50ms");
+    let verdict = verdict.await.verdict("forced");
+
+    let mut lost = 0;
+    for slow in &mut consumers {
+        let frames = slow.until_closed().await;
+        lost += u64::from(frames.iter().all(|frame| frame.header.is_request()));
+    }
+    assert!(
+        verdict["cut"].as_u64() >= Some(lost),
+        "{lost} lost: {verdict}"
+    );
+}
+
+#[tokio::test]
+async fn a_provider_that_does_not_read_is_not_answered_without_bound() {
+    const BEATS: usize = 32;
+    let (rig, mut puppet) = Puppet::behind_gateway("").await;
+    let mut consumer = Link::connect(rig.address).await;
+    // A callback gives the consumer a link of its own, which closes when it leaves.
+    let body = b"sys_callback_arg-0";
+    consumer
+        .write(&[&call_header(1, body.len())[..], body].concat())
+        .await;
+    let (mut upstream, call) = puppet.called().await;
+    let mut heartbeat = [&call_header(7, 1 << 20)[..], &vec![0; 1 << 20]].concat();
+    heartbeat[2] = codec::event_frame(Event::Heartbeat, HESSIAN2, 7)[2];
+    upstream.write(&heartbeat.repeat(BEATS)).await;
+    upstream
+        .write(&codec::string_reply(call.header.id, HESSIAN2, "ok"))
+        .await;
+    assert_eq!(consumer.expect().await.header.id, 1);
+
+    drop(consumer);
+    let answered = upstream.until_closed().await.len();
+    assert!((1..BEATS).contains(&answered), "{answered} answers");
 }
 
 #[tokio::test]

@@ -112,6 +112,21 @@ async fn heartbeats_keep_an_upstream_link_alive_while_its_consumer_is_silent() {
 }
 
 #[tokio::test]
+async fn a_link_that_is_busy_with_one_way_calls_still_asks_for_heartbeats() {
+    // Nothing else makes its provider speak, and a provider that stays silent loses the link.
+    let (rig, mut puppet) = Puppet::behind_gateway("pool.back.heartbeat = '1s'").await;
+    let mut consumer = Link::connect(rig.address).await;
+    let call = request(1, HESSIAN2, Call::quick(), false);
+    consumer.write(&call).await;
+    let (mut upstream, _) = puppet.called().await;
+    eventually("a heartbeat among the calls", async || {
+        consumer.write(&call).await;
+        upstream.read().await.unwrap().event() == Some(Event::Heartbeat)
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_one_way_call_is_delivered_and_holds_a_drain_for_quiet() {
     let rig = Rig::start(Protocol::Dubbo, 2, "drain.quiet = '400ms'").await;
     let mut consumer = Link::connect(rig.address).await;
@@ -167,6 +182,25 @@ async fn a_call_that_is_never_answered_expires() {
     rig.gateway
         .await_backend(puppet.address, "in_flight", 0)
         .await;
+}
+
+#[tokio::test]
+async fn the_time_that_a_call_is_held_is_not_taken_from_its_response_timeout() {
+    const TIMEOUT: Duration = Duration::from_millis(400);
+    let settings = "pool.back = { response_timeout = '400ms', when_empty = 'hold' }";
+    let (rig, mut puppet) = Puppet::behind_gateway(settings).await;
+    let verdict = rig.gateway.drain(puppet.address, "force=true").await;
+    verdict.verdict("clean");
+    let mut consumer = Link::connect(rig.address).await;
+    consumer.send(5, Call::quick()).await;
+    tokio::time::sleep(TIMEOUT).await;
+
+    let resumed = Instant::now();
+    rig.gateway.resume(puppet.address).await;
+    let _unanswered = puppet.called().await;
+    let reply = consumer.expect().await;
+    assert_eq!(reply.header.status, status::SERVER_TIMEOUT);
+    assert!(resumed.elapsed() >= TIMEOUT);
 }
 
 #[tokio::test]
