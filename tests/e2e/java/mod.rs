@@ -5,6 +5,7 @@ mod drain;
 mod lifecycle;
 mod notices;
 mod qos;
+mod triple;
 
 use std::net::SocketAddr;
 
