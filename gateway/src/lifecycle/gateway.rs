@@ -1,14 +1,6 @@
 //! The parts of a running gateway, and the order in which they start.
 
-use std::{
-    collections::BTreeMap,
-    net::{SocketAddr, TcpListener},
-    num::NonZeroUsize,
-    path::Path,
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::{num::NonZeroUsize, path::Path, sync::Arc, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
@@ -20,14 +12,16 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Source, Started, provider_qos, qos,
-    setup::{self, Sockets},
+    Source, Started, notify, provider_qos, qos,
+    readiness::Readiness,
+    setup,
+    sockets::{Services, Sockets},
     state_dir::StateDir,
     upgrade::{Elders, Predecessor},
 };
 use crate::{
     admin,
-    config::{Address, Config, KernelMode},
+    config::{Config, KernelMode},
     control::{Control, KernelStatus, Snapshot, StateFile},
     discovery::Registries,
     fleet::Operator,
@@ -47,7 +41,7 @@ pub(super) struct Gateway {
     pub(super) elders: Elders,
     pub(super) kernel: Option<kernel::KernelHandle>,
     pub(super) operator: Operator,
-    pub(super) registries: Arc<Registries>,
+    pub(super) registries: Registries,
     pub(super) admin: admin::Server,
     pub(super) admin_tls: Option<watch::Sender<Arc<rustls::ServerConfig>>>,
     pub(super) requests: mpsc::Receiver<admin::Request>,
@@ -92,7 +86,7 @@ impl Gateway {
         let workers =
             Workers::spawn(count, &control, &courier).context("cannot start the workers")?;
         let operator = Operator::start(&control, config.fleet.as_ref())?;
-        let registries = Arc::new(Registries::start(&control));
+        let registries = Registries::start(&control);
         let mut elders = Elders::new(&control, &workers);
         let readiness = Readiness::default();
 
@@ -119,7 +113,7 @@ impl Gateway {
             operator: operator.clone(),
             kernel: kernel_status.clone(),
             token,
-            ready: readiness.ready.subscribe(),
+            ready: readiness.subscribe(),
             requests: send,
         };
         let started = Started {
@@ -175,16 +169,9 @@ impl Gateway {
     }
 }
 
-/// Tells systemd, if it is listening.
-pub(super) fn notify(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(states) {
-        tracing::warn!(%error, "cannot notify systemd");
-    }
-}
-
 /// Begins to accept, once the fleet's verdicts cover this gateway and the first checks have run.
 async fn open(control: &Control, operator: &Operator, readiness: &Readiness) -> JoinHandle<()> {
-    let mut flags = readiness.flags.subscribe();
+    let started = readiness.started();
     let (control, operator, readiness) = (control.clone(), operator.clone(), readiness.clone());
     let opening = tokio::spawn(async move {
         operator.joined().await;
@@ -193,7 +180,6 @@ async fn open(control: &Control, operator: &Operator, readiness: &Readiness) -> 
             readiness.update(|flags| flags.started = true);
         }
     });
-    let started = flags.wait_for(|flags| flags.started);
     if timeout(OPENING, started).await.is_err() {
         tracing::warn!("the fleet's store has not answered; serving nothing until it does");
     }
@@ -218,74 +204,4 @@ fn start_kernel(config: &Config, state_dir: &Path) -> Result<(Option<Kernel>, Ke
         },
     };
     Ok((None, KernelStatus::Off { reason }))
-}
-
-/// The sockets that the main thread serves.
-struct Services {
-    admin: TcpListener,
-    probes: Option<TcpListener>,
-    qos: Option<TcpListener>,
-    sockets: Sockets,
-}
-
-impl Services {
-    fn bind(config: &Config, inherited: &mut Sockets) -> Result<Self> {
-        let mut sockets = BTreeMap::<SocketAddr, _>::new();
-        let mut bind = |address: &Address, user| -> Result<TcpListener> {
-            let socket = inherited.claim(address.socket, user)?;
-            Ok(sockets
-                .entry(address.socket)
-                .insert_entry(socket)
-                .get()
-                .try_clone()?
-                .into())
-        };
-        Ok(Self {
-            admin: bind(&config.admin.listen, "the admin API")?,
-            probes: config
-                .admin
-                .probes
-                .as_ref()
-                .map(|address| bind(address, "admin.probes"))
-                .transpose()?,
-            qos: config
-                .qos
-                .as_ref()
-                .map(|qos| bind(&qos.listen, "QoS"))
-                .transpose()?,
-            sockets: Sockets(sockets),
-        })
-    }
-}
-
-/// What `/ready` and the QoS probes answer.
-#[derive(Clone, Default)]
-pub(super) struct Readiness {
-    flags: watch::Sender<Flags>,
-    ready: watch::Sender<bool>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Flags {
-    pub(super) started: bool,
-    /// By the QoS command.
-    pub(super) offline: bool,
-    pub(super) stopping: bool,
-}
-
-impl Flags {
-    pub(super) fn is_ready(self) -> bool {
-        self.started && !self.offline && !self.stopping
-    }
-}
-
-impl Readiness {
-    pub(super) fn flags(&self) -> Flags {
-        *self.flags.borrow()
-    }
-
-    pub(super) fn update(&self, change: impl FnOnce(&mut Flags)) {
-        self.flags.send_modify(change);
-        self.ready.send_replace(self.flags().is_ready());
-    }
 }

@@ -3,9 +3,11 @@
 mod gateway;
 mod provider_qos;
 mod qos;
+mod readiness;
 mod reload;
 mod setup;
 mod signals;
+mod sockets;
 mod state_dir;
 mod stop;
 mod upgrade;
@@ -14,6 +16,8 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::sync::oneshot;
 
 #[cfg(feature = "fuzz")]
 pub(crate) use self::upgrade::fuzz;
@@ -86,32 +90,40 @@ pub fn run(source: Source, on_ready: impl FnOnce(&Config, &Started)) -> Result<(
 /// Takes one request at a time, so that no two changes of the process overlap.
 async fn serve(mut gateway: Gateway, signals: &mut Signals) -> Result<()> {
     loop {
-        let (wish, reload, upgrade) = tokio::select! {
+        let request = tokio::select! {
             biased;
-            wish = signals.next() => (wish, None, None),
-            Some(request) = gateway.requests.recv() => match request {
-                Request::Reload(reply) => (Wish::Reload, Some(reply), None),
-                Request::Upgrade(reply) => (Wish::Upgrade, None, Some(reply)),
+            // Nobody waits for the answer to a signal.
+            wish = signals.next() => match wish {
+                Wish::Stop => return gateway.stop().await,
+                Wish::Reload => Request::Reload(oneshot::channel().0),
+                Wish::Upgrade => Request::Upgrade(oneshot::channel().0),
             },
+            Some(request) = gateway.requests.recv() => request,
         };
-        match wish {
-            Wish::Stop => return gateway.stop().await,
-            Wish::Reload => {
+        match request {
+            Request::Reload(reply) => {
                 let reloaded = gateway.reload().await.inspect_err(|error| {
                     tracing::error!("reload failed, so nothing has changed: {error:#}")
                 });
-                _ = reload.map(|reply| reply.send(reloaded));
+                _ = reply.send(reloaded);
             }
-            Wish::Upgrade => match gateway.upgrade().await {
+            Request::Upgrade(reply) => match gateway.upgrade().await {
                 Ok(successor) => {
-                    let answer = |pid| _ = upgrade.map(|reply| reply.send(Ok(pid)));
+                    let answer = |pid| _ = reply.send(Ok(pid));
                     return upgrade::retire(gateway, successor, signals, answer).await;
                 }
                 Err(error) => {
                     tracing::error!("upgrade failed, so this process serves on: {error:#}");
-                    _ = upgrade.map(|reply| reply.send(Err(error)));
+                    _ = reply.send(Err(error));
                 }
             },
         }
+    }
+}
+
+/// Tells systemd, if it is listening.
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!(%error, "cannot notify systemd");
     }
 }

@@ -1,6 +1,6 @@
 //! Dubbo's QoS commands, by telnet and HTTP, so that a provider's deploy scripts work on the gateway.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use http::StatusCode;
 use tokio::{
@@ -10,7 +10,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::gateway::Readiness;
+use super::readiness::Readiness;
 use crate::discovery::Registries;
 
 const MOST_SESSIONS: usize = 32;
@@ -20,11 +20,7 @@ const MOST_BYTES: u64 = 64 << 10;
 const BANNER_AFTER: Duration = Duration::from_millis(500);
 const PROMPT: &str = "dubbo>";
 
-pub(super) async fn serve(
-    listener: TcpListener,
-    readiness: Readiness,
-    registries: Arc<Registries>,
-) {
+pub(super) async fn serve(listener: TcpListener, readiness: Readiness, registries: Registries) {
     let mut sessions = JoinSet::new();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
@@ -45,7 +41,7 @@ pub(super) async fn serve(
 
 struct Session {
     readiness: Readiness,
-    registries: Arc<Registries>,
+    registries: Registries,
     /// As in Dubbo, anyone else may only ask.
     trusted: bool,
 }

@@ -4,11 +4,7 @@ use anyhow::{Result, bail};
 use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 
-use super::{
-    Source,
-    gateway::{Gateway, notify},
-    setup::{self, Sockets},
-};
+use super::{Source, gateway::Gateway, notify, setup, sockets::Sockets};
 use crate::config::Config;
 
 impl Gateway {

@@ -1,52 +1,15 @@
 //! Does everything about a configuration that can fail, before any of it takes effect.
 
-use std::{
-    collections::BTreeMap,
-    net::{Shutdown, SocketAddr},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use socket2::Socket;
 
+use super::sockets::Sockets;
 use crate::{
     config::{Config, Protocol},
     control::{ListenerSetup, PoolSetup, Setup, Snapshot},
-    proxy::{self, tls},
+    proxy::tls,
 };
-
-/// Listening sockets by the address that the configuration gives them.
-#[derive(Clone, Default)]
-pub(super) struct Sockets(pub(super) BTreeMap<SocketAddr, Arc<Socket>>);
-
-impl Sockets {
-    pub(super) fn of_listeners(snapshot: &Snapshot) -> Self {
-        Self(
-            snapshot
-                .listeners
-                .values()
-                .map(|entry| (entry.setup.config.listen.socket, entry.setup.socket.clone()))
-                .collect(),
-        )
-    }
-
-    /// For every process that shares them.
-    pub(super) fn stop_listening(self) {
-        for socket in self.0.into_values() {
-            _ = socket.shutdown(Shutdown::Read);
-        }
-    }
-
-    /// Takes the socket for an address, or binds a new one.
-    pub(super) fn claim(&mut self, address: SocketAddr, user: &str) -> Result<Arc<Socket>> {
-        match self.0.remove(&address) {
-            Some(socket) => Ok(socket),
-            None => Ok(proxy::bind(address)
-                .with_context(|| format!("{user} cannot listen on {address}"))?
-                .into()),
-        }
-    }
-}
 
 /// Whatever is the same as in `running` keeps its identity, and so is not touched.
 /// Certificates are always read again, since their files may have changed.

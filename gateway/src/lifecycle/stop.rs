@@ -6,7 +6,7 @@ use anyhow::Result;
 use sd_notify::NotifyState;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::gateway::{Gateway, notify};
+use super::{gateway::Gateway, notify};
 use crate::{
     control::{Announce, Control, DrainRequest, Error, Usage},
     drain::{Order, Reason, Subject, Until},

@@ -28,7 +28,8 @@ use crate::{
     control::{Control, Owed},
     drain::{Closure, Holder, Report, Round, Standing, Subject, Tally},
     lifecycle::{
-        gateway::{Gateway, notify},
+        gateway::Gateway,
+        notify,
         signals::{Signals, Wish},
         state_dir::StateDir,
         stop::await_idle,

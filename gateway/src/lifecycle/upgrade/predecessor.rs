@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::Config,
     control::Memory,
-    lifecycle::{setup::Sockets, state_dir::StateDir},
+    lifecycle::{sockets::Sockets, state_dir::StateDir},
 };
 
 /// The process that started this one. It bounds every wait here, by ending this process.

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     control::Frozen,
-    lifecycle::{gateway::Gateway, setup::Sockets},
+    lifecycle::{gateway::Gateway, sockets::Sockets},
 };
 
 /// For the new process to read its configuration and load its kernel programs.
@@ -42,6 +42,7 @@ impl Gateway {
         // By the name that it was started with, since that is what a deploy replaces.
         let mut arguments = env::args_os();
         let program = arguments.next().context("this process has no name")?;
+        // Not Tokio's, which would reap it: an elder that is process 1 needs its exit status.
         let spawned = Command::new(&program)
             .args(arguments)
             .env(MARKER, "1")
