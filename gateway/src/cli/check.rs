@@ -2,10 +2,10 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::print::{self, count};
-use crate::{config::Config, proxy::tls, store};
+use crate::{config::Config, lifecycle};
 
 /// Validate a configuration file, and the certificates that it names
 #[derive(clap::Args)]
@@ -16,20 +16,7 @@ pub(super) struct Check {
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode> {
         let config = Config::load(&self.file)?;
-        store::check(&config)?;
-        if let Some(settings) = &config.admin.tls {
-            tls::server_config(settings, &[]).context("admin.tls")?;
-        }
-        for (name, listener) in &config.listeners {
-            if let Some(settings) = &listener.tls {
-                tls::server_config(settings, &[]).with_context(|| format!("listener {name}"))?;
-            }
-        }
-        for (name, pool) in &config.pools {
-            if let Some(settings) = &pool.tls {
-                tls::client_config(settings).with_context(|| format!("pool {name}"))?;
-            }
-        }
+        lifecycle::check_certificates(&config)?;
         let backends = config.pools.values().map(|pool| pool.backends.len());
         print::line(format_args!(
             "{} is valid: {}, {}, {}",

@@ -19,6 +19,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::sync::oneshot;
 
+pub use self::setup::check_certificates;
 #[cfg(feature = "fuzz")]
 pub(crate) use self::upgrade::fuzz;
 use self::{

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 
-use super::{Source, gateway::Gateway, notify, setup, sockets::Sockets};
+use super::{Source, gateway::Gateway, notify, setup, sockets::Sockets, state_dir::ensure_unmoved};
 use crate::config::Config;
 
 impl Gateway {
@@ -22,17 +22,14 @@ impl Gateway {
             );
         }
         let (source, running) = (self.source.clone(), self.control.snapshot());
+        let state_dir = self.state_dir.path.clone();
         // Off this thread, since files and name lookups may be slow and verdicts must not wait.
         let prepare = move || {
             let config = source.load()?;
             if let Some(key) = fixed_change(&running.config, &config) {
                 bail!("a reload cannot change {key}; run `ebbgate upgrade`, which loses no call");
             }
-            if running.config.state_dir != config.state_dir {
-                bail!(
-                    "state_dir cannot change while the gateway runs; stop it, and move the directory"
-                );
-            }
+            ensure_unmoved(&state_dir, &config)?;
             Ok((
                 setup::admin_tls(&config)?,
                 setup::prepare(config, &running, &mut Sockets::of_listeners(&running))?,

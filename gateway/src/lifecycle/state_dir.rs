@@ -11,11 +11,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Pid;
 
+use crate::config::Config;
+
 /// After a crash, older processes of the same gateway need a moment to follow it.
-const PATIENCE: u32 = 40;
+const TRIES: u32 = 40;
 const PAUSE: Duration = Duration::from_millis(50);
 const PID_FILE: &str = "ebbgate.pid";
 
@@ -48,7 +50,7 @@ impl StateDir {
             path: path.to_owned(),
             pid_file,
         };
-        for _ in 0..PATIENCE {
+        for _ in 0..TRIES {
             match dir.pid_file.try_lock() {
                 Err(TryLockError::WouldBlock) => tokio::time::sleep(PAUSE).await,
                 locked => return locked.with_context(cannot).map(|()| dir),
@@ -90,4 +92,13 @@ impl StateDir {
                 .ok()?,
         )
     }
+}
+
+/// Refuses a configuration that would move the state directory of a running gateway.
+pub(super) fn ensure_unmoved(path: &Path, config: &Config) -> Result<()> {
+    ensure!(
+        path == config.state_dir()?,
+        "state_dir cannot change while the gateway runs; stop it, and move the directory"
+    );
+    Ok(())
 }

@@ -12,7 +12,10 @@ use super::{
 use crate::{
     config::Config,
     control::Memory,
-    lifecycle::{sockets::Sockets, state_dir::StateDir},
+    lifecycle::{
+        sockets::Sockets,
+        state_dir::{StateDir, ensure_unmoved},
+    },
 };
 
 /// The process that started this one. It bounds every wait here, by ending this process.
@@ -62,10 +65,7 @@ impl Predecessor {
             version == VERSION,
             "the old process speaks handover version {version}, and this one {VERSION}; restart instead"
         );
-        ensure!(
-            state_dir == config.state_dir()?,
-            "state_dir cannot change while the gateway runs; stop it, and move the directory"
-        );
+        ensure_unmoved(&state_dir, config)?;
         if let Some(name) = listeners
             .iter()
             .find(|name| !config.listeners.contains_key(*name))
