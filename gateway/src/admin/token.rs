@@ -23,11 +23,24 @@ impl Token {
             return Ok(token);
         }
         let path = Self::file_in(state_dir);
-        if !path.exists() {
-            generate(state_dir, &path)
-                .with_context(|| format!("cannot write a token to {}", path.display()))?;
+        match path.exists() {
+            true => Self::read(&path),
+            false => Self::generate(state_dir)
+                .with_context(|| format!("cannot write a token to {}", path.display())),
         }
-        Self::read(&path)
+    }
+
+    /// Makes a new token, and writes it to its file in a directory.
+    pub fn generate(directory: &Path) -> Result<Self> {
+        let mut secret = [0; 16];
+        getrandom::fill(&mut secret)?;
+        let token = format!("{:032x}", u128::from_ne_bytes(secret));
+        // A temporary file has mode 0600, and renaming it leaves no moment with half a token.
+        let mut file = NamedTempFile::new_in(directory)?;
+        writeln!(file, "{token}")?;
+        file.as_file().sync_all()?;
+        file.persist(Self::file_in(directory))?;
+        Ok(Self(token))
     }
 
     /// An empty variable counts as unset.
@@ -65,16 +78,4 @@ impl Token {
         );
         Ok(Self(text.to_owned()))
     }
-}
-
-fn generate(directory: &Path, path: &Path) -> Result<()> {
-    let mut secret = [0; 16];
-    getrandom::fill(&mut secret)?;
-    fs::create_dir_all(directory)?;
-    // A temporary file has mode 0600, and renaming it leaves no moment with half a token.
-    let mut file = NamedTempFile::new_in(directory)?;
-    writeln!(file, "{:032x}", u128::from_ne_bytes(secret))?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }

@@ -10,9 +10,9 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::client::{Call, Gateways, Target};
-use super::demo::interruption;
 use super::print::{self, Table};
-use crate::admin::{Backends, Period};
+use super::signals::interruption;
+use crate::admin::{Backends, DrainParams, Period, ResumeParams};
 use crate::control::Readiness;
 use crate::demo::{millis, percentile};
 use crate::drain::{Outcome, Tally};
@@ -125,9 +125,14 @@ impl Drain {
         backend: &str,
         rounds: &mut Vec<Round>,
     ) -> Result<()> {
-        let drain = Call::post(["backends", backend, "drain"]).with(json!({ "timeout": NEVER }));
-        let resume = Call::post(["backends", backend, "resume"]);
-        let resume = resume.with(json!({ "wait": self.wait, "timeout": RETURN_LIMIT }));
+        let drain = Call::post(["backends", backend, "drain"]).with(DrainParams {
+            timeout: Some(NEVER),
+            ..DrainParams::default()
+        });
+        let resume = Call::post(["backends", backend, "resume"]).with(ResumeParams {
+            wait: Some(self.wait),
+            timeout: Some(RETURN_LIMIT),
+        });
         let progress = ProgressBar::new(self.rounds.into());
         for _ in progress
             .with_finish(indicatif::ProgressFinish::AndClear)

@@ -48,6 +48,15 @@ pub(super) struct Target {
 }
 
 impl Target {
+    pub(super) fn plaintext(admin: SocketAddr, token_file: PathBuf) -> Self {
+        Self {
+            admin: vec![admin.to_string()],
+            token_file: Some(token_file),
+            ca: None,
+            identity: None,
+        }
+    }
+
     /// Resolves the names. Nothing is sent yet.
     pub(super) async fn gateways(&self) -> Result<Gateways> {
         let mut all = Vec::<Gateway>::new();

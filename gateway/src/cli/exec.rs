@@ -44,10 +44,7 @@ impl Exec {
 
         let program = &self.command[0];
         let error = Command::new(program).args(&self.command[1..]).exec();
-        print::note(format_args!(
-            "error: cannot run {}: {error}",
-            program.display()
-        ));
+        print::error(format_args!("cannot run {}: {error}", program.display()));
         // As a shell does.
         Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
             127

@@ -8,7 +8,7 @@ use http::Method;
 
 use super::{
     client::Call,
-    manage::Output,
+    output::Output,
     print::{Table, inert},
 };
 use crate::fleet::Roll;

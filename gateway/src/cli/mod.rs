@@ -12,6 +12,7 @@ mod exec;
 mod fleet;
 mod log;
 mod manage;
+mod output;
 mod print;
 mod roll;
 mod run;
@@ -23,12 +24,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use console::style;
 
 /// Take a backend out under load without failing a call, and know when it is safe to stop
 #[derive(Parser)]
 #[command(name = "ebbgate", version)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -78,10 +78,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(command) => command.run(),
     };
     ended.unwrap_or_else(|error| {
-        print::note(format_args!(
-            "{} {error:#}",
-            style("error:").for_stderr().red().bold()
-        ));
+        print::error(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }

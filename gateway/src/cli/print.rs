@@ -21,6 +21,11 @@ pub(super) fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "{text}");
 }
 
+pub(super) fn error(cause: impl Display) {
+    let label = style("error:").for_stderr().red().bold();
+    note(format_args!("{label} {cause}"));
+}
+
 pub(super) fn json(value: &impl Serialize) {
     line(serde_json::to_string_pretty(value).unwrap_or_default());
 }

@@ -135,10 +135,9 @@ impl Rollout {
                 (steps.iter()).for_each(|step| print::line(serde_json::json!(step)));
             }
             if let Some(failed) = steps.iter().find(|step| step.error.is_some()) {
-                let label = style("error:").for_stderr().red().bold();
                 for step in &steps {
                     if let Some(error) = &step.error {
-                        print::note(format_args!("{label} {}: {error}", step.address));
+                        print::error(format_args!("{}: {error}", step.address));
                     }
                 }
                 print::note(format_args!(

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use futures_util::{Stream, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -17,4 +17,10 @@ pub(super) fn catch(
         }))
     });
     Ok(stream::select_all(streams.collect::<io::Result<Vec<_>>>()?))
+}
+
+/// From now on INT, TERM and HUP end this future instead of the process.
+pub(super) fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let signals = catch([Signal::INT, Signal::TERM, Signal::HUP])?;
+    Ok(signals.into_future().map(drop))
 }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{
     client::Call,
-    manage::Output,
+    output::Output,
     print::{self, Table, inert},
 };
 use crate::{

@@ -22,7 +22,10 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn new<'a>(report: &Report, providers: impl IntoIterator<Item = &'a Provider>) -> Self {
+    pub(super) fn new<'a>(
+        report: &Report,
+        providers: impl IntoIterator<Item = &'a Provider>,
+    ) -> Self {
         let mut ran_on = FxHashMap::default();
         let mut repeated = Vec::new();
         for provider in providers {

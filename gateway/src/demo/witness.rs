@@ -19,7 +19,6 @@ pub struct Seen {
     pub connections: usize,
     /// Connections open now that have carried a call.
     pub links: usize,
-    pub last_call: Option<Instant>,
     /// Taken just before the reply is written.
     pub last_reply: Option<Instant>,
     /// The last close of a connection that had carried a call.
@@ -93,7 +92,6 @@ impl Record {
                 let at = Instant::now();
                 seen.calls += 1;
                 seen.running += 1;
-                seen.last_call = Some(at);
                 self.runs.push(Run { id, at });
             }
             Event::Replied => seen.last_reply = Some(Instant::now()),

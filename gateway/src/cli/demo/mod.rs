@@ -8,12 +8,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use futures_util::future::select_all;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use self::stage::Stage;
-use super::print;
+use super::{print, signals::interruption};
 use crate::demo::{Call, Client, Protocol, serve_until_terminated};
 
 /// The show takes about a third of this.
@@ -107,18 +105,4 @@ async fn demonstrate(hold: bool) -> Result<ExitCode> {
     stage.strike().await;
     played.map_err(|error| anyhow!("{error:#}\n\nThe gateway's log ends:\n{log}"))?;
     Ok(ExitCode::from(u8::from(!passed)))
-}
-
-/// From now on INT, TERM and HUP end this future instead of the process.
-pub(super) fn interruption() -> Result<impl Future<Output = ()>> {
-    let mut signals = Vec::new();
-    for kind in [
-        SignalKind::interrupt(),
-        SignalKind::terminate(),
-        SignalKind::hangup(),
-    ] {
-        let mut signal = signal(kind)?;
-        signals.push(Box::pin(async move { signal.recv().await }));
-    }
-    Ok(async { drop(select_all(signals).await) })
 }

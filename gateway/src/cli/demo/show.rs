@@ -76,7 +76,7 @@ pub(super) async fn hold(stage: &mut Stage) -> Result<()> {
         loads.push((&*service, Duration::from_millis(100)));
         loads.push((&*service, Duration::from_secs(3)));
     }
-    let (admin, token) = (stage.desk.api().address, &stage.desk.token);
+    let (admin, token) = (stage.desk.api().address, stage.desk.token.reveal());
     let _running: Vec<_> = loads.iter().map(|(it, call)| load(it, *call)).collect();
     print::line(format_args!(
         "\nThe gateway and its load are still running. Ctrl-C stops them.\n\n\

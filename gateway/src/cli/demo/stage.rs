@@ -7,13 +7,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
-use crate::admin::Status;
+use crate::admin::{Status, Token};
 use crate::cli::client::{Gateway, Gateways, Target};
 use crate::demo::{Call, Protocol, Provider, Reply};
 
@@ -42,7 +41,7 @@ pub(super) struct Service {
 /// What an operator needs to work the gateway.
 pub(super) struct Desk {
     pub(super) binary: PathBuf,
-    pub(super) token: String,
+    pub(super) token: Token,
     gateways: Gateways,
     directory: TempDir,
 }
@@ -137,26 +136,14 @@ impl Service {
 
 impl Desk {
     async fn new() -> Result<Self> {
-        #[derive(Parser)]
-        struct Flags {
-            #[command(flatten)]
-            target: Target,
-        }
-
         let directory = TempDir::with_prefix("ebbgate-demo-")?;
-        let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
-        let mut file = tempfile::NamedTempFile::new_in(&directory)?;
-        std::io::Write::write_all(&mut file, token.as_bytes())?;
-        let token_file = directory.path().join("token");
-        file.persist(&token_file)?;
+        let token = Token::generate(directory.path())?;
         let admin = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
-        let admin = format!("--admin=http://{admin}");
-        let token_file = format!("--token-file={}", token_file.display());
-        let flags = Flags::try_parse_from(["demo", &admin, &token_file])?;
+        let target = Target::plaintext(admin, Token::file_in(directory.path()));
         Ok(Self {
             binary: std::env::current_exe()?,
             token,
-            gateways: flags.target.gateways().await?,
+            gateways: target.gateways().await?,
             directory,
         })
     }
@@ -187,7 +174,7 @@ impl Desk {
         let mut command = Command::new(&self.binary);
         command
             .env("EBBGATE_ADMIN", format!("http://{}", self.api().address))
-            .env("EBBGATE_TOKEN", &self.token)
+            .env(Token::VARIABLE, self.token.reveal())
             .env_remove("EBBGATE_TOKEN_FILE")
             .stdin(Stdio::null())
             .kill_on_drop(true);
