@@ -65,12 +65,11 @@ pub(super) enum Drained {
 
 impl Drained {
     async fn by(
-        verdict: impl Future<Output = Result<Verdict, control::Error>> + Send + 'static,
+        verdict: impl Future<Output = Result<Verdict, control::Error>>,
         params: DrainParams,
     ) -> Result<Self, Error> {
         if params.wait == Some(false) {
             let state = crate::drain::State::Draining;
-            tokio::spawn(verdict);
             return Ok(Self::Begun(Accepted { state }));
         }
         let verdict = verdict.await?;
@@ -130,18 +129,8 @@ pub(super) async fn resume_backend(
     let host = &context.host;
     let selector = Selector::parse(&addr, &host.control.snapshot()).await?;
     if params.wait.is_some() && selector.known(&host.control.snapshot()).is_empty() {
-        let (began, limit) = (Instant::now(), params.limit());
-        let listed = (host.control).until(|it| it.standby || !selector.known(it).is_empty());
-        let late = format!("no pool lists {addr} after {}", Period(limit));
-        let listed = timeout(limit, listed).await;
-        if listed
-            .map_err(|_| Error::new(StatusCode::GATEWAY_TIMEOUT, late))??
-            .standby
-        {
-            return Err(Error::Gone);
-        }
-        let waited = Duration::from_millis(began.elapsed().as_millis() as u64);
-        params.timeout = Some(Period(limit.saturating_sub(waited)));
+        let left = await_listing(host, &selector, params.limit()).await?;
+        params.timeout = Some(Period(left));
     }
     let addresses = selector.select(&host.control.snapshot())?;
     host.operator.resume(subjects(&addresses)).await?;
@@ -268,6 +257,26 @@ fn usual_weight(pool: &PoolView, address: SocketAddr) -> Option<u32> {
 
 fn subjects(addresses: &[SocketAddr]) -> Vec<Subject> {
     addresses.iter().copied().map(Subject::Backend).collect()
+}
+
+/// Waits for a pool to list the backend, and returns what is left of `limit`.
+async fn await_listing(
+    host: &Host,
+    selector: &Selector,
+    limit: Duration,
+) -> Result<Duration, Error> {
+    let began = Instant::now();
+    let listed = (host.control).until(|it| it.standby || !selector.known(it).is_empty());
+    let Ok(snapshot) = timeout(limit, listed).await else {
+        let cause = format!("no pool lists {selector} after {}", Period(limit));
+        return Err(Error::new(StatusCode::GATEWAY_TIMEOUT, cause));
+    };
+    if snapshot?.standby {
+        return Err(Error::Gone);
+    }
+    // In whole milliseconds, since an error may quote it.
+    let waited = Duration::from_millis(began.elapsed().as_millis() as u64);
+    Ok(limit.saturating_sub(waited))
 }
 
 /// Even without `wait`, a healthy backend should be in service by the time its caller hears back.

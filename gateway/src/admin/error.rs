@@ -9,7 +9,6 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::succession::Unserved;
 use crate::control;
 
 /// Why a request was refused, or did not finish.
@@ -18,6 +17,10 @@ use crate::control;
 pub struct ErrorBody {
     pub error: String,
 }
+
+/// Marks the response to a request that this process could no longer carry out.
+#[derive(Clone)]
+pub(super) struct Unserved;
 
 pub(super) enum Error {
     Refused(StatusCode, String),

@@ -46,19 +46,28 @@ impl DrainParams {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams, clap::Args)]
-#[serde(default, deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct ResumeParams {
-    /// Wait until the backend has come this far
-    #[arg(long, short, value_name = "STATE")]
-    #[param(inline)]
-    pub wait: Option<Readiness>,
-    /// How long to wait. The default is 60s
-    #[arg(long, short, value_name = "DURATION")]
-    #[param(value_type = Option<String>)]
-    pub timeout: Option<Period>,
+/// Declares the parameters of a request that puts a backend in service, and may wait for it.
+/// `flatten` would lose the errors for unknown ones.
+macro_rules! params_with_wait {
+    ($name:ident { $($own:tt)* }) => {
+        #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams, clap::Args)]
+        #[serde(default, deny_unknown_fields)]
+        #[into_params(parameter_in = Query)]
+        pub struct $name {
+            $($own)*
+            /// Wait until the backend has come this far
+            #[arg(long, short, value_name = "STATE")]
+            #[param(inline)]
+            pub wait: Option<Readiness>,
+            /// How long to wait. The default is 60s
+            #[arg(long, short, value_name = "DURATION")]
+            #[param(value_type = Option<String>)]
+            pub timeout: Option<Period>,
+        }
+    };
 }
+
+params_with_wait!(ResumeParams {});
 
 impl ResumeParams {
     pub(super) fn limit(self) -> Duration {
@@ -66,22 +75,11 @@ impl ResumeParams {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams, clap::Args)]
-#[serde(default, deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct JoinParams {
+params_with_wait!(JoinParams {
     /// Its share of the pool's work. The default is the one it has there, or else 1
     #[arg(long)]
     pub weight: Option<u32>,
-    /// Wait until the backend has come this far
-    #[arg(long, short, value_name = "STATE")]
-    #[param(inline)]
-    pub wait: Option<Readiness>,
-    /// How long to wait. The default is 60s
-    #[arg(long, short, value_name = "DURATION")]
-    #[param(value_type = Option<String>)]
-    pub timeout: Option<Period>,
-}
+});
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]

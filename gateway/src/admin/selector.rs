@@ -1,6 +1,7 @@
 //! What `{addr}` in a path stands for.
 
 use std::{
+    fmt,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -42,7 +43,7 @@ impl Selector {
         let address = self.ips.iter().min().zip(self.port);
         address
             .map(|(ip, port)| SocketAddr::new(*ip, port))
-            .ok_or_else(|| Error::invalid(format!("{} has no port; write host:port", self.text)))
+            .ok_or_else(|| Error::invalid(format!("{self} has no port; write host:port")))
     }
 
     /// The known backends that it names.
@@ -53,11 +54,11 @@ impl Selector {
         snapshot.backends.keys().copied().filter(named).collect()
     }
 
-    /// As [`Self::known`], but never empty: another gateway of the fleet may know a full address.
+    /// As [`Self::known`], but never empty.
     pub(super) fn select(&self, snapshot: &Snapshot) -> Result<Vec<SocketAddr>, Error> {
         match self.known(snapshot) {
-            known if !known.is_empty() => Ok(known),
-            _ => Ok(vec![self.address().map_err(|_| self.unknown())?]),
+            known if known.is_empty() => Err(self.unknown()),
+            known => Ok(known),
         }
     }
 
@@ -67,9 +68,14 @@ impl Selector {
 
     pub(super) fn unknown(&self) -> Error {
         Error::not_found(format!(
-            "there is no backend {}; `ebbgate status` lists them",
-            self.text
+            "there is no backend {self}; `ebbgate status` lists them"
         ))
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
     }
 }
 

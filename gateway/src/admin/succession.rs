@@ -16,14 +16,14 @@ use http::{
 use tokio::time::{Instant, timeout};
 use url::form_urlencoded;
 
-use super::{CALLER, Context, Period, Shared, error::Error, guard::Caller};
+use super::{
+    CALLER, Context, Period, Shared,
+    error::{Error, Unserved},
+    guard::Caller,
+};
 
 /// How long a process may be between roles.
 const HANDOVER: Duration = Duration::from_secs(10);
-
-/// Marks the response to a request that this process could no longer carry out.
-#[derive(Clone)]
-pub(super) struct Unserved;
 
 pub(super) async fn relay(
     State(context): Shared,
