@@ -8,10 +8,16 @@ use super::{
 };
 
 /// Fails with a message about the setting at a path.
+macro_rules! bail {
+    ([$($key:expr),*], $($message:tt)*) => {
+        return Err(Fault { path: vec![$($key.to_string()),*], message: format!($($message)*) })
+    };
+}
+
 macro_rules! ensure {
-    ($holds:expr, [$($key:expr),*], $($message:tt)*) => {
+    ($holds:expr, $($fault:tt)*) => {
         if !$holds {
-            return Err(Fault { path: vec![$($key.to_string()),*], message: format!($($message)*) });
+            bail!($($fault)*);
         }
     };
 }
@@ -67,8 +73,7 @@ impl Config {
         for (name, listener) in &self.listeners {
             let address = listener.listen.socket;
             if let Some((user, _)) = taken.iter().find(|(_, other)| overlap(address, *other)) {
-                ensure!(
-                    false,
+                bail!(
                     ["listener", name, "listen"],
                     "{address} is also used by {user}; choose another port"
                 );
@@ -145,18 +150,14 @@ impl Config {
             .as_ref()
             .and_then(|pool| self.unfit_pool(pool, listener.protocol))
         {
-            ensure!(false, ["listener", name, "pool"], "{problem}");
+            bail!(["listener", name, "pool"], "{problem}");
         }
         for (index, route) in listener.routes.iter().enumerate() {
             if let Some(problem) = self.unfit_pool(&route.pool, listener.protocol) {
-                ensure!(
-                    false,
-                    ["listener", name, "routes", index, "pool"],
-                    "{problem}"
-                );
+                bail!(["listener", name, "routes", index, "pool"], "{problem}");
             }
             if let Some(problem) = unfit_route(route, listener.protocol) {
-                ensure!(false, ["listener", name, "routes", index], "{problem}");
+                bail!(["listener", name, "routes", index], "{problem}");
             }
         }
         Ok(())
@@ -200,8 +201,7 @@ impl Config {
                 "{address} is listed twice in pool {name}; remove the duplicate, or give it a weight"
             );
             if let Some(listener) = self.looping_listener(name, address) {
-                ensure!(
-                    false,
+                bail!(
                     ["pool", name, "backends", index],
                     "{address} is this gateway's own listener {listener}, so calls would loop; list the provider's address"
                 );
