@@ -1,6 +1,6 @@
 //! The graceful stop.
 
-use std::{os::unix::net::UnixDatagram, time::Duration};
+use std::{fs, os::unix::net::UnixDatagram, time::Duration};
 
 use ebbgate::demo::{Call, Protocol};
 use ebbgate::proxy::dubbo::codec::Event;
@@ -75,6 +75,17 @@ async fn the_deadline_forces_it(protocol: Protocol) {
     let call = rig.begin(Call::lasting(Duration::from_secs(600))).await;
     assert!(rig.gateway.stop().await.success());
     call.outcome().await.expect_err("the call is cut");
+}
+
+#[tokio::test]
+async fn a_running_call_finishes_though_the_state_file_cannot_be_written() {
+    let mut rig = Rig::start(Protocol::Dubbo, 2, "").await;
+    fs::create_dir(rig.gateway.state_dir().join("state.json.new")).unwrap();
+    assert_eq!(rig.gateway.drain(rig.backend(1), "").await.status, 500);
+    let call = rig.begin(Call::lasting(Duration::from_millis(800))).await;
+    let status = rig.gateway.stop().await;
+    call.outcome().await.expect("the call is answered");
+    assert!(status.success());
 }
 
 #[tokio::test]

@@ -13,6 +13,9 @@ use crate::{
     proxy::Workers,
 };
 
+/// For last bytes to leave, once a deadline has passed or the current process has gone.
+pub(super) const PARTING: Duration = Duration::from_millis(200);
+
 impl Gateway {
     pub(super) async fn stop(mut self) -> Result<()> {
         tracing::info!("stopping");
@@ -43,8 +46,18 @@ impl Gateway {
             by: "stop".to_owned(),
             announce: Announce::Yes,
         };
-        self.control.drain(request).await?.verdict().await?;
-        _ = timeout_at(deadline, await_idle(&self.control, None)).await;
+        match self.control.drain(request).await {
+            Ok(pending) => {
+                pending.verdict().await?;
+                _ = timeout_at(deadline, await_idle(&self.control, None)).await;
+            }
+            // The listeners drain all the same, and a stop is not for the disk to remember.
+            Err(Error::NotRecorded(_)) => {
+                let idle = await_idle(&self.control, Some(&self.workers));
+                _ = timeout_at(deadline + PARTING, idle).await;
+            }
+            Err(error) => return Err(error.into()),
+        }
 
         self.operator.leave_fleet().await;
         self.admin.close().await;

@@ -6,7 +6,7 @@ use std::{
     future::pending,
     io::{self, ErrorKind},
     os::fd::AsFd,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Result, bail};
@@ -32,13 +32,10 @@ use crate::{
         notify,
         signals::{Signals, Wish},
         state_dir::StateDir,
-        stop::await_idle,
+        stop::{PARTING, await_idle},
     },
     proxy::{Consignment, Workers},
 };
-
-/// For last bytes to leave, once the current process has gone or a deadline has passed.
-const PARTING: Duration = Duration::from_millis(200);
 
 /// Runs from the commit to this process's exit. `committed` is called once the successor alone accepts.
 pub(in crate::lifecycle) async fn retire(
