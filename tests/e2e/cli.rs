@@ -92,6 +92,39 @@ async fn with_no_file_and_no_token_the_printed_curl_and_the_commands_just_work()
 }
 
 #[tokio::test]
+async fn the_token_is_found_after_an_upgrade_has_moved_the_api() {
+    let (home, listen) = (TempDir::new().unwrap(), free_address());
+    let mut gateway = Gateway::prepare(&config(Protocol::Tcp, listen, &[], ""));
+    let state_home = home.path().join(".local/state").display().to_string();
+    gateway.env.push(("XDG_STATE_HOME".into(), state_home));
+    gateway.env.push(("EBBGATE_TOKEN".into(), String::new()));
+    gateway.launch().await;
+
+    let moved = free_address().to_string();
+    let settings = format!("admin.listen = '{moved}'");
+    gateway.write_config(&config(Protocol::Tcp, listen, &[], &settings));
+    let old = gateway.address.to_string();
+    let ebbgate = async |args: &[&str]| run(as_newcomer(&home, binary(), args)).await;
+    expect(
+        ebbgate(&["upgrade", "--admin", &old]).await,
+        0,
+        "serves now",
+    );
+    let is_found = async || ebbgate(&["status", "--admin", &moved]).await.code == Some(0);
+    eventually("the token to be found", is_found).await;
+}
+
+#[tokio::test]
+async fn the_file_may_be_a_pipe() {
+    let mut gateway = Gateway::prepare(&config(Protocol::Tcp, free_address(), &[], ""));
+    let script = r#"cat "$3" | "$0" run --config /dev/stdin"#;
+    gateway.wrapper = ["sh", "-c", script].map(String::from).into();
+    gateway.launch().await;
+    assert_eq!(gateway.status().await["pools"][0]["name"], "back");
+    gateway.stop().await;
+}
+
+#[tokio::test]
 async fn a_drain_exits_by_its_verdict() {
     let rig = Rig::start(Protocol::Dubbo, 2, "").await;
     let gateway = &rig.gateway;

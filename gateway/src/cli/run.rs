@@ -8,7 +8,7 @@ use super::{credentials, log, print};
 use crate::{
     admin::{Token, dialable},
     config::{Config, KernelMode, LogFormat, Protocol},
-    lifecycle::{self, Source, Started},
+    lifecycle::{self, Started},
 };
 
 /// The name of the listener and of the pool that flags describe.
@@ -58,17 +58,16 @@ struct Flags {
 
 impl Run {
     pub(super) fn run(self) -> Result<ExitCode> {
-        // A bad file is left for `lifecycle` to find, which also tells whoever asked for an upgrade.
-        let configured = || Some(Config::load(self.config.as_ref()?).ok()?.log.format);
-        let format = self.log_format.or_else(configured).unwrap_or_default();
-        let _flushed_on_exit = log::start(format);
-        let source = match self.config {
-            Some(path) => Source::File(path),
-            None => Source::Fixed(self.flags.into_config()?.into()),
+        let config = match &self.config {
+            Some(path) => Config::load(path),
+            None => self.flags.into_config(),
         };
-        lifecycle::run(source, |config, started| {
+        let configured = config.as_ref().ok().map(|config| config.log.format);
+        let format = self.log_format.or(configured).unwrap_or_default();
+        let _flushed_on_exit = log::start(format);
+        lifecycle::run(self.config, config, |config, started| {
             credentials::advertise(started.admin, &started.state_dir);
-            if format == LogFormat::Text {
+            if format == LogFormat::Text && !started.is_successor {
                 print::line(welcome(config, started));
             }
         })?;

@@ -1,6 +1,12 @@
 //! The parts of a running gateway, and the order in which they start.
 
-use std::{num::NonZeroUsize, path::Path, sync::Arc, thread, time::Duration};
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
@@ -12,7 +18,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Source, Started, notify, provider_qos, qos,
+    Started, notify, provider_qos, qos,
     readiness::Readiness,
     setup,
     sockets::{Services, Sockets},
@@ -33,7 +39,8 @@ use crate::{
 const OPENING: Duration = Duration::from_secs(8);
 
 pub(super) struct Gateway {
-    pub(super) source: Source,
+    /// What a reload reads.
+    pub(super) file: Option<PathBuf>,
     pub(super) state_dir: StateDir,
     pub(super) control: Control,
     pub(super) workers: Workers,
@@ -55,10 +62,10 @@ pub(super) struct Gateway {
 
 impl Gateway {
     pub(super) async fn start(
-        source: Source,
+        file: Option<PathBuf>,
+        config: Config,
         mut predecessor: Option<&mut Predecessor>,
     ) -> Result<Self> {
-        let config = source.load()?;
         let (state_dir, mut sockets) = match &mut predecessor {
             Some(predecessor) => predecessor.take_offer(&config).await?,
             None => (
@@ -67,8 +74,8 @@ impl Gateway {
             ),
         };
         admin::install_metrics();
-        let file = StateFile::inside(&state_dir.path);
-        let stored = file.read()?;
+        let state_file = StateFile::inside(&state_dir.path);
+        let stored = state_file.read()?;
         let token = admin::Token::load(&state_dir.path)?;
         let (kernel, kernel_status) = start_kernel(&config, &state_dir.path)?;
         let (admin_tls, tls) = setup::admin_tls(&config)?.map(watch::channel).unzip();
@@ -76,7 +83,7 @@ impl Gateway {
         let setup = setup::prepare(config, &Snapshot::default(), &mut sockets)?;
         let config = setup.config.clone();
 
-        let control = Control::start(setup, file, stored.clone(), proxy::probe);
+        let control = Control::start(setup, state_file, stored.clone(), proxy::probe);
         let kernel = kernel.map(|kernel| kernel.attach(&control));
         let (courier, consignments) = mpsc::unbounded_channel();
         let count = config
@@ -111,7 +118,7 @@ impl Gateway {
         let host = admin::Host {
             control: control.clone(),
             operator: operator.clone(),
-            kernel: kernel_status.clone(),
+            kernel: kernel_status,
             token,
             ready: readiness.subscribe(),
             requests: send,
@@ -119,7 +126,7 @@ impl Gateway {
         let started = Started {
             admin: services.admin.local_addr()?,
             state_dir: state_dir.path.clone(),
-            kernel: kernel_status,
+            is_successor: predecessor.is_some(),
         };
         let admin = admin::Server::start(host, services.admin, services.probes, tls)?;
         let mut tasks = vec![tokio::spawn(provider_qos::mirror_drains(
@@ -136,7 +143,7 @@ impl Gateway {
             tasks.push(open(&control, &operator, &readiness).await);
         }
         Ok(Self {
-            source,
+            file,
             state_dir,
             control,
             workers,
@@ -155,17 +162,18 @@ impl Gateway {
         })
     }
 
-    pub(super) fn announce_ready(&self, on_ready: Option<impl FnOnce(&Config, &Started)>) {
+    pub(super) fn announce_ready(&self, on_ready: impl FnOnce(&Config, &Started)) {
         let (pid, version, workers) = (
             std::process::id(),
             env!("CARGO_PKG_VERSION"),
             self.workers.count(),
         );
         tracing::info!(pid, version, workers, admin = %self.started.admin, "serving");
-        if let Some(on_ready) = on_ready {
+        // Systemd hears of a successor from the process that it still takes for the main one.
+        if !self.started.is_successor {
             notify(&[NotifyState::Ready]);
-            on_ready(&self.control.snapshot().config, &self.started);
         }
+        on_ready(&self.control.snapshot().config, &self.started);
     }
 }
 

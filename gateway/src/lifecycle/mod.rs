@@ -27,34 +27,26 @@ use self::{
     signals::{Signals, Wish},
     upgrade::Predecessor,
 };
-use crate::{admin::Request, config::Config, control::KernelStatus};
-
-/// Where the configuration comes from.
-#[derive(Clone, Debug)]
-pub enum Source {
-    File(PathBuf),
-    Fixed(Box<Config>),
-}
-
-impl Source {
-    fn load(&self) -> Result<Config> {
-        match self {
-            Self::File(path) => Config::load(path),
-            Self::Fixed(config) => Ok(*config.clone()),
-        }
-    }
-}
+use crate::{admin::Request, config::Config};
 
 /// What a gateway that has begun to serve can tell its operator.
 #[derive(Clone, Debug)]
 pub struct Started {
     pub admin: SocketAddr,
     pub state_dir: PathBuf,
-    pub kernel: KernelStatus,
+    /// It took over from an older process.
+    pub is_successor: bool,
 }
 
 /// Runs the gateway on this thread, which must be the main one, until it has stopped.
-pub fn run(source: Source, on_ready: impl FnOnce(&Config, &Started)) -> Result<()> {
+///
+/// `config` is what was read from `file`, if there is one. Its error is reported from here, so that
+/// it also reaches whoever asked for an upgrade.
+pub fn run(
+    file: Option<PathBuf>,
+    config: Result<Config>,
+    on_ready: impl FnOnce(&Config, &Started),
+) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,
@@ -69,9 +61,10 @@ pub fn run(source: Source, on_ready: impl FnOnce(&Config, &Started)) -> Result<(
     let ended = runtime.block_on(async {
         let mut signals = Signals::catch()?;
         let mut predecessor = Predecessor::find()?;
-        match Gateway::start(source, predecessor.as_mut()).await {
+        let start = async { Gateway::start(file, config?, predecessor.as_mut()).await };
+        match start.await {
             Ok(gateway) => {
-                gateway.announce_ready(predecessor.is_none().then_some(on_ready));
+                gateway.announce_ready(on_ready);
                 drop(predecessor);
                 serve(gateway, &mut signals).await
             }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 
-use super::{Source, gateway::Gateway, notify, setup, sockets::Sockets, state_dir::ensure_unmoved};
+use super::{gateway::Gateway, notify, setup, sockets::Sockets, state_dir::ensure_unmoved};
 use crate::config::Config;
 
 impl Gateway {
@@ -16,16 +16,15 @@ impl Gateway {
     }
 
     async fn apply_file(&self) -> Result<()> {
-        if let Source::Fixed(_) = self.source {
+        let Some(file) = self.file.clone() else {
             bail!(
                 "this gateway was started without a file; join and remove backends through the API"
             );
-        }
-        let (source, running) = (self.source.clone(), self.control.snapshot());
-        let state_dir = self.state_dir.path.clone();
+        };
+        let (running, state_dir) = (self.control.snapshot(), self.state_dir.path.clone());
         // Off this thread, since files and name lookups may be slow and verdicts must not wait.
         let prepare = move || {
-            let config = source.load()?;
+            let config = Config::load(&file)?;
             if let Some(key) = fixed_change(&running.config, &config) {
                 bail!("a reload cannot change {key}; run `ebbgate upgrade`, which loses no call");
             }
