@@ -1,11 +1,16 @@
 //! Applies a changed file, whole or not at all.
 
-use anyhow::{Result, bail};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
 use sd_notify::NotifyState;
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{gateway::Gateway, notify, setup, sockets::Sockets, state_dir::ensure_unmoved};
 use crate::config::Config;
+
+/// For files and name lookups. A stop waits its turn meanwhile.
+const READING: Duration = Duration::from_secs(30);
 
 impl Gateway {
     pub(super) async fn reload(&self) -> Result<()> {
@@ -34,7 +39,9 @@ impl Gateway {
                 setup::prepare(config, &running, &mut Sockets::of_listeners(&running))?,
             ))
         };
-        let (admin_tls, setup) = spawn_blocking(prepare).await??;
+        let late = |_| anyhow!("a file or a name lookup has not answered in {READING:?}");
+        let prepared = timeout(READING, spawn_blocking(prepare)).await;
+        let (admin_tls, setup) = prepared.map_err(late)???;
         if let (Some(current), Some(new)) = (&self.admin_tls, admin_tls) {
             current.send_replace(new);
         }
