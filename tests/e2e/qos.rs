@@ -69,11 +69,20 @@ async fn telnet_takes_one_command_a_line() {
 #[tokio::test]
 async fn a_web_page_cannot_take_the_gateway_offline() {
     let (rig, qos) = start().await;
-    let request = rig
-        .gateway
-        .http
-        .get(format!("http://{qos}/offline"))
-        .header("Sec-Fetch-Site", "cross-site");
-    assert_eq!(request.send().await.unwrap().status(), 403);
+    let heads = [
+        "GET /offline HTTP/1.1\r\nSec-Fetch-Site: cross-site\r\n\r\n",
+        "GET /offline HTTP/1.1\r\nUser-Agent: Mozilla/5.0\r\n\r\n",
+        // What is read of a request whose URL fills the limit.
+        "GET /offline HTTP/1.1\r\nHost: loc",
+    ];
+    for head in heads {
+        let (mut link, mut answer) = (TcpStream::connect(qos).await.unwrap(), String::new());
+        link.write_all(head.as_bytes()).await.unwrap();
+        link.shutdown().await.unwrap();
+        soon("an answer", link.read_to_string(&mut answer))
+            .await
+            .unwrap();
+        assert!(answer.contains("HTTP/1.1 403"), "{head}: {answer}");
+    }
     assert!(rig.gateway.is_ready().await);
 }

@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use http::StatusCode;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
     net::{TcpListener, TcpStream},
     task::JoinSet,
     time::{sleep, timeout},
@@ -19,6 +19,13 @@ const MOST_BYTES: u64 = 64 << 10;
 /// A client that stays silent this long is a person at a terminal.
 const BANNER_AFTER: Duration = Duration::from_millis(500);
 const PROMPT: &str = "dubbo>";
+/// A page can keep a browser from sending the others, but not the last.
+const BROWSER_HEADERS: [&str; 4] = [
+    "origin:",
+    "referer:",
+    "sec-fetch-site:",
+    "user-agent: mozilla/",
+];
 
 pub(super) async fn serve(listener: TcpListener, readiness: Readiness, registries: Registries) {
     let mut sessions = JoinSet::new();
@@ -56,17 +63,7 @@ impl Session {
         while let Some(line) = lines.next_line().await? {
             let answer = match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["GET" | "POST", target, version] if version.starts_with("HTTP/") => {
-                    while let Some(header) =
-                        lines.next_line().await?.filter(|header| !header.is_empty())
-                    {
-                        // Only browsers send these, and a web page must not take the gateway offline.
-                        let name = header
-                            .split(':')
-                            .next()
-                            .unwrap_or_default()
-                            .to_ascii_lowercase();
-                        self.trusted &= !matches!(&*name, "origin" | "referer" | "sec-fetch-site");
-                    }
+                    self.trusted &= is_from_a_script(&mut lines).await?;
                     let mut words = target
                         .split(['/', '?', '='])
                         .filter(|word| !word.is_empty());
@@ -120,4 +117,18 @@ impl Session {
             _ => (StatusCode::NOT_FOUND, "no such command"),
         }
     }
+}
+
+/// Reads a request's headers. A web page must not take the gateway offline, and it could push a
+/// browser's headers past [`MOST_BYTES`], so a head that does not end proves nothing.
+async fn is_from_a_script(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> io::Result<bool> {
+    let mut is_browser = false;
+    while let Some(header) = lines.next_line().await? {
+        if header.is_empty() {
+            return Ok(!is_browser);
+        }
+        let header = header.to_ascii_lowercase();
+        is_browser |= BROWSER_HEADERS.iter().any(|it| header.starts_with(it));
+    }
+    Ok(false)
 }
