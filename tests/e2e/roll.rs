@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use ebbgate::demo::{Call, Protocol};
-use ebbgate_tests::{Output, Rig, eventually, run};
+use ebbgate_tests::{Output, Process, Rig, Signal, eventually, run};
 use serde_json::Value;
 
 /// Asks the test to restart a provider, by a file named for it, and waits until that is gone.
@@ -131,6 +131,19 @@ async fn a_backend_that_does_not_come_back_goes_first_and_stays_drained() {
     rig.gateway
         .await_backend(rig.backend(2), "state", "drained")
         .await;
+}
+
+#[tokio::test]
+async fn an_interrupt_leaves_drained_a_backend_that_is_not_back_yet() {
+    let mut rig = rig(2).await;
+    rig.providers[0].kill().await;
+    let (gateway, backend) = (&rig.gateway, rig.backend(0));
+    let mut command = gateway.command(&["roll", "back", "--json", "--", "true"]);
+    let mut rolling = Process::spawn(command.stderr(std::process::Stdio::null()));
+    eventually("the resume", async || gateway.log().contains("resumed")).await;
+    rolling.signal(Signal::INT);
+    assert_eq!(rolling.wait().await.code(), Some(1));
+    assert_eq!(gateway.backend(backend).await["reasons"][0], "operator");
 }
 
 #[tokio::test]

@@ -72,12 +72,16 @@ impl Roll {
         let rollout = Rollout {
             gateways: self.target.gateways().await?,
             held: RefCell::default(),
+            returning: RefCell::default(),
             roll: self,
         };
         let ended = tokio::select! {
             ended = rollout.all() => ended,
             _ = interrupts.next() => Err(anyhow::anyhow!("interrupted")),
         };
+        for address in rollout.returning.take() {
+            rollout.drain_again(address).await;
+        }
         for address in rollout.held.take() {
             print::note(format_args!(
                 "{address} is left drained; `ebbgate resume {address}` puts it back"
@@ -90,8 +94,10 @@ impl Roll {
 struct Rollout {
     roll: Roll,
     gateways: Gateways,
-    /// Drained by us, and not yet resumed.
+    /// Drained by us, and not yet back in service.
     held: RefCell<BTreeSet<SocketAddr>>,
+    /// Those of them that are restarted and resumed, and have yet to pass their checks.
+    returning: RefCell<BTreeSet<SocketAddr>>,
 }
 
 /// What became of one backend.
@@ -134,7 +140,7 @@ impl Rollout {
             if self.roll.json {
                 (steps.iter()).for_each(|step| print::line(serde_json::json!(step)));
             }
-            if let Some(failed) = steps.iter().find(|step| step.error.is_some()) {
+            if steps.iter().any(|step| step.error.is_some()) {
                 for step in &steps {
                     if let Some(error) = &step.error {
                         print::error(format_args!("{}: {error}", step.address));
@@ -143,8 +149,9 @@ impl Rollout {
                 print::note(format_args!(
                     "stopped after {rolled} of {total}; the rest are untouched"
                 ));
-                let unfit = failed.drain.as_ref().filter(|it| !self.accepts(it));
-                return Ok(unfit.map_or(ExitCode::FAILURE, |it| exit_code(it.outcome)));
+                let verdicts = steps.iter().filter_map(|step| step.drain.as_ref());
+                let unfit = verdicts.filter(|it| !self.accepts(it)).map(|it| it.outcome);
+                return Ok(unfit.max().map_or(ExitCode::FAILURE, exit_code));
             }
         }
         if !self.roll.json {
@@ -245,18 +252,24 @@ impl Rollout {
             wait: Some(self.roll.wait),
             timeout: Some(self.roll.ready_timeout),
         };
-        if let Err(error) = self.resume(address, params).await {
-            // Or it would enter service unwatched, whenever it first passed a check.
-            let call = Call::post(["backends", &address.to_string(), "drain"]).with(DrainParams {
-                force: true,
-                wait: Some(false),
-                ..DrainParams::default()
-            });
-            self.gateways.each::<IgnoredAny>(&call).await;
-            return Err(error);
+        self.returning.borrow_mut().insert(address);
+        let returned = self.resume(address, params).await;
+        if returned.is_err() {
+            self.drain_again(address).await;
         }
-        self.say(address, "back in service");
-        Ok(())
+        self.returning.borrow_mut().remove(&address);
+        returned.inspect(|()| self.say(address, "back in service"))
+    }
+
+    /// Or it would enter service unwatched, whenever it first passed a check.
+    async fn drain_again(&self, address: SocketAddr) {
+        let call = Call::post(["backends", &address.to_string(), "drain"]).with(DrainParams {
+            timeout: self.roll.timeout,
+            force: true,
+            wait: Some(false),
+            until: None,
+        });
+        self.gateways.each::<IgnoredAny>(&call).await;
     }
 
     async fn resume(&self, address: SocketAddr, params: ResumeParams) -> Result<()> {
