@@ -198,6 +198,18 @@ async fn a_bad_request_changes_nothing_and_hears_why() {
 }
 
 #[tokio::test]
+async fn a_command_that_needs_no_parameter_refuses_an_unknown_one() {
+    let rig = rig(1, "").await;
+    for path in ["reload", "upgrade", "listeners/front/resume"] {
+        let response = rig.gateway.post(&format!("/v1/{path}?dry_run=true")).await;
+        assert!(
+            response.status == 400 && response.text.contains("dry_run"),
+            "{path}: {response:?}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_backend_is_named_by_address_by_name_or_by_its_host() {
     let rig = rig(2, "").await;
     let (gateway, backend) = (&rig.gateway, rig.backend(0));

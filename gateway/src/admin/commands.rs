@@ -21,7 +21,7 @@ use super::{
     ResumeParams, Shared, Status,
     error::Error,
     guard::Caller,
-    params::{Path, Query},
+    params::{NoParams, Path, Query},
     queries::{self, show},
     selector::Selector,
     status::Survey,
@@ -209,6 +209,8 @@ pub(super) async fn resume_listener(
     State(context): Shared,
     Extension(Caller(by)): Extension<Caller>,
     Path(name): Path<Name>,
+    // `ebbgate resume` may send these, though a listener is back at once.
+    _: Query<ResumeParams>,
 ) -> Result<Json<ListenerStatus>, Error> {
     let subject = Subject::Listener(name.clone());
     context.host.operator.resume(vec![subject.clone()]).await?;
@@ -222,7 +224,10 @@ pub(super) async fn resume_listener(
 /// Read the configuration file again
 #[utoipa::path(post, path = "/v1/reload", tag = "gateway", responses((status = 200, body = Status),
     (status = 400, body = ErrorBody, description = "The file cannot be used, and nothing has changed")))]
-pub(super) async fn reload(State(context): Shared) -> Result<Json<Status>, Error> {
+pub(super) async fn reload(
+    State(context): Shared,
+    _: Query<NoParams>,
+) -> Result<Json<Status>, Error> {
     let reloaded = ask(&context.host, Request::Reload).await?;
     reloaded.map_err(|error| Error::invalid(format!("{error:#}")))?;
     queries::status(State(context)).await
@@ -231,7 +236,10 @@ pub(super) async fn reload(State(context): Shared) -> Result<Json<Status>, Error
 /// Start the binary anew, and move the live connections to it
 #[utoipa::path(post, path = "/v1/upgrade", tag = "gateway", responses((status = 200, body = Upgraded),
     (status = 500, body = ErrorBody, description = "It failed, and the old process serves on")))]
-pub(super) async fn upgrade(State(context): Shared) -> Result<Json<Upgraded>, Error> {
+pub(super) async fn upgrade(
+    State(context): Shared,
+    _: Query<NoParams>,
+) -> Result<Json<Upgraded>, Error> {
     let failed = |error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"));
     let upgraded = ask(&context.host, Request::Upgrade).await?;
     upgraded.map(|pid| Json(Upgraded { pid })).map_err(failed)

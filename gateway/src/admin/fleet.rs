@@ -2,7 +2,11 @@
 
 use axum::{Json, extract::State};
 
-use super::{ErrorBody, Shared, error::Error, params::Path};
+use super::{
+    ErrorBody, Shared,
+    error::Error,
+    params::{NoParams, Path, Query},
+};
 use crate::fleet::Roll;
 
 /// List the fleet's members
@@ -20,6 +24,7 @@ pub(super) async fn roll(State(context): Shared) -> Result<Json<Roll>, Error> {
 pub(super) async fn forget(
     State(context): Shared,
     Path(name): Path<String>,
+    _: Query<NoParams>,
 ) -> Result<Json<Roll>, Error> {
     if !context.host.operator.forget(&name).await? {
         return Err(Error::not_found(format!("the fleet has no member {name}")));

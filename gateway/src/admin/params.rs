@@ -90,6 +90,11 @@ pub(super) struct EventParams {
     pub(super) sample: Option<Period>,
 }
 
+/// For a command that takes none, and so must not ignore one such as `dry_run`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NoParams {}
+
 /// A duration, written as in the configuration file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Period(pub Duration);

@@ -42,7 +42,10 @@ pub(super) async fn relay(
     };
     if response.extensions().get::<Unserved>().is_some() && is_replaced(&context).await {
         let drain_timeout = context.host.control.snapshot().config.drain.timeout;
-        let is_drain = method == Method::DELETE || uri.path().ends_with("/drain");
+        let is_drain = match method {
+            Method::DELETE => uri.path().starts_with("/v1/pools/"),
+            _ => uri.path().ends_with("/drain"),
+        };
         let target = with_time_left(&uri, is_drain.then_some(drain_timeout), began.elapsed());
         let url = format!("{}{target}", context.url);
         let repeated = match uri.path() {
