@@ -122,6 +122,11 @@ fn settings_that_contradict_each_other_name_the_line_and_the_cure() {
         &["line 2", "also used by admin.listen"],
     );
     assert_refused(
+        "warmup = \"90s\"",
+        "[admin]\nprobes = \"0.0.0.0:9900\"",
+        &["line 12", "also used by admin.listen"],
+    );
+    assert_refused(
         "localhost:20881",
         "::1:20881",
         &["line 8", "\"[::1]:8080\""],
@@ -136,6 +141,12 @@ fn settings_that_contradict_each_other_name_the_line_and_the_cure() {
         "[admin]\nlisten = \"0.0.0.0:9900\"",
         &["line 12", "allow_plaintext"],
     );
+}
+
+#[test]
+fn an_ipv4_wildcard_leaves_the_port_free_on_ipv6() {
+    Config::parse(&CLEAN.replace("127.0.0.1:20880", "0.0.0.0:20882")).unwrap();
+    assert_refused("127.0.0.1:20880", "[::]:20882", &["own listener rpc"]);
 }
 
 #[test]

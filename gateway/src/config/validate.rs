@@ -69,16 +69,8 @@ impl Config {
             limits.payload
         );
 
-        let mut taken: Vec<_> = self.service_addresses().collect();
+        self.validate_addresses()?;
         for (name, listener) in &self.listeners {
-            let address = listener.listen.socket;
-            if let Some((user, _)) = taken.iter().find(|(_, other)| overlap(address, *other)) {
-                bail!(
-                    ["listener", name, "listen"],
-                    "{address} is also used by {user}; choose another port"
-                );
-            }
-            taken.push((format!("listener {name}"), address));
             self.validate_listener(name, listener)?;
             self.validate_publish(name, listener)?;
         }
@@ -99,7 +91,7 @@ impl Config {
     /// The listener of this gateway that would send a pool's own traffic back to it.
     pub fn looping_listener(&self, pool: &str, backend: SocketAddr) -> Option<&str> {
         let reaches = |listen: SocketAddr| {
-            listen == backend || overlap(listen, backend) && backend.ip().is_loopback()
+            listen == backend || covers(listen, backend) && backend.ip().is_loopback()
         };
         let mut listeners = self.listeners.iter();
         let (name, _) = listeners.find(|(_, listener)| {
@@ -108,15 +100,32 @@ impl Config {
         Some(name)
     }
 
-    fn service_addresses(&self) -> impl Iterator<Item = (String, SocketAddr)> {
+    /// No two sockets may claim the same address.
+    fn validate_addresses(&self) -> Result<(), Fault> {
         let services = [
-            ("admin.listen", Some(&self.admin.listen)),
-            ("admin.probes", self.admin.probes.as_ref()),
-            ("qos.listen", self.qos.as_ref().map(|qos| &qos.listen)),
+            ("admin", "listen", Some(&self.admin.listen)),
+            ("admin", "probes", self.admin.probes.as_ref()),
+            ("qos", "listen", self.qos.as_ref().map(|qos| &qos.listen)),
         ];
-        services
-            .into_iter()
-            .filter_map(|(name, address)| Some((name.to_owned(), address?.socket)))
+        let services = services.into_iter().filter_map(|(table, key, address)| {
+            Some((format!("{table}.{key}"), vec![table, key], address?.socket))
+        });
+        let listeners = self.listeners.iter().map(|(name, listener)| {
+            let path = vec!["listener", name, "listen"];
+            (format!("listener {name}"), path, listener.listen.socket)
+        });
+        let mut taken = Vec::new();
+        for (user, path, address) in services.chain(listeners) {
+            let clashes = |other| covers(address, other) || covers(other, address);
+            if let Some((other, _)) = taken.iter().find(|(_, other)| clashes(*other)) {
+                return Err(Fault {
+                    path: path.into_iter().map(str::to_owned).collect(),
+                    message: format!("{address} is also used by {other}; choose another port"),
+                });
+            }
+            taken.push((user, address));
+        }
+        Ok(())
     }
 
     fn validate_listener(&self, name: &str, listener: &Listener) -> Result<(), Fault> {
@@ -275,8 +284,8 @@ fn is_plain_name(name: &str) -> bool {
             .all(|c| c.is_alphanumeric() || "-_.".contains(c))
 }
 
-fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
-    a.port() == b.port()
-        && a.port() != 0
-        && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
+/// Whether a socket that listens on `bound` takes the connections to `other`. `[::]` takes IPv4 too.
+fn covers(bound: SocketAddr, other: SocketAddr) -> bool {
+    let is_wildcard = bound.ip().is_unspecified() && (bound.is_ipv6() || other.is_ipv4());
+    bound.port() == other.port() && bound.port() != 0 && (is_wildcard || bound.ip() == other.ip())
 }
