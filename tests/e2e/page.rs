@@ -74,6 +74,10 @@ async fn an_operator_unlocks_drains_and_resumes_with_the_keyboard_alone() {
         .await;
     browser.await_text("#unlock", "admin token").await;
     browser
+        .open(&format!("http://{}/#token=100%€", gateway.address))
+        .await;
+    browser.await_text("#unlock", "does not accept").await;
+    browser
         .open(&format!("http://{}/#token={TOKEN}", gateway.address))
         .await;
     browser.await_text("#pools", "in service").await;
