@@ -92,6 +92,7 @@ fn tarball(sh: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
 }
 
 fn debian(sh: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
+    changelog(sh, &root.join("usr/share/doc/ebbgate/changelog"))?;
     let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
     let usage = cmd!(sh, "du -sk --apparent-size {root}").read()?;
     let control = sh
@@ -111,6 +112,17 @@ fn debian(sh: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
     let path = dist.join(format!("ebbgate_{VERSION}_{architecture}.deb"));
     cmd!(sh, "dpkg-deb --root-owner-group --build {root} {path}").run()?;
     Ok(path)
+}
+
+/// Debian requires one in its own format. The changes themselves stand only in `CHANGELOG.md`.
+fn changelog(sh: &Shell, path: &Path) -> Result<()> {
+    let date = cmd!(sh, "date --utc --rfc-email --reference=CHANGELOG.md").read()?;
+    let entry = format!(
+        "ebbgate ({VERSION}) unstable; urgency=medium\n\n  * See CHANGELOG.md.\n\n -- {MAINTAINER}  {date}\n"
+    );
+    sh.write_file(path, entry)?;
+    cmd!(sh, "chmod 644 {path}").run()?;
+    Ok(cmd!(sh, "gzip -9 --no-name {path}").run()?)
 }
 
 /// The packages that the binary links against, with their least versions.
