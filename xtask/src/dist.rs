@@ -93,6 +93,12 @@ fn tarball(sh: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
 
 fn debian(sh: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
     changelog(sh, &root.join("usr/share/doc/ebbgate/changelog"))?;
+    let overrides = root.join("usr/share/lintian/overrides/ebbgate");
+    cmd!(
+        sh,
+        "install -D -m644 packaging/lintian-overrides {overrides}"
+    )
+    .run()?;
     let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
     let usage = cmd!(sh, "du -sk --apparent-size {root}").read()?;
     let control = sh
