@@ -3,7 +3,7 @@
 #   kubectl create secret generic ebbgate --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f kubernetes.yaml
 #
-# The provider's image needs the binary too: COPY --from=ebbgate /usr/bin/ebbgate /usr/bin/
+# The provider's image needs the binary too: COPY --from=ebbgate:0.1.0 /usr/bin/ebbgate /usr/bin/
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -72,6 +72,7 @@ spec:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
           volumeMounts:
             - { name: config, mountPath: /etc/ebbgate }
             - { name: state, mountPath: /var/lib/ebbgate }

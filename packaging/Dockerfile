@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f packaging/Dockerfile -t ebbgate .
+# From the repository's root: docker build -f packaging/Dockerfile -t ebbgate:0.1.0 .
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
