@@ -1,4 +1,4 @@
-//! The examples, the dashboard and the alert rules, against the real gateway.
+//! The examples, the manual's samples, the dashboard and the alert rules, against the real gateway.
 
 use std::{
     collections::BTreeMap,
@@ -80,6 +80,39 @@ fn every_example_is_a_valid_configuration() {
     let manifest = read("examples/kubernetes.yaml");
     let (_, rest) = manifest.split_once("ebbgate.toml: |").unwrap();
     ebbgate::config::Config::parse(rest.split_once("\n---").unwrap().0).unwrap();
+}
+
+fn samples(page: &Path) -> Vec<toml::Table> {
+    let text = fs::read_to_string(page).unwrap();
+    let blocks = text.split("```toml\n").skip(1);
+    blocks
+        .map(|block| block.split_once("```").unwrap().0.parse().unwrap())
+        .collect()
+}
+
+fn merge(into: &mut toml::Table, fragment: toml::Table) {
+    for (key, value) in fragment {
+        match (into.get_mut(&key), value) {
+            (Some(toml::Value::Table(old)), toml::Value::Table(new)) => merge(old, new),
+            (_, value) => drop(into.insert(key, value)),
+        }
+    }
+}
+
+#[test]
+fn every_sample_in_the_manual_is_valid_when_added_to_the_first() {
+    let first = samples(&shipped("docs/configuration.md")).remove(0);
+    let files = fs::read_dir(shipped("docs")).unwrap();
+    let files = files.map(|entry| entry.unwrap().path());
+    for page in files.filter(|path| path.extension().is_some_and(|it| it == "md")) {
+        for sample in samples(&page) {
+            let mut file = first.clone();
+            merge(&mut file, sample);
+            if let Err(error) = ebbgate::config::Config::parse(&file.to_string()) {
+                panic!("{}: {error}", page.display());
+            }
+        }
+    }
 }
 
 async fn promtool(script: &str, file: &Path) {
