@@ -1,9 +1,10 @@
 //! The ebbgate drain gateway.
 //!
-//! Imports point one way: `cli` → `admin` and `lifecycle` → `proxy`, `discovery`, `fleet` and
+//! Imports point one way: `cli` → `lifecycle` → `admin` → `proxy`, `discovery`, `fleet` and
 //! `kernel` → `control` → `pool` → `drain`. Discovery and fleets share `store`.
 
 pub mod admin;
+mod cause;
 pub mod cli;
 pub mod config;
 pub mod control;

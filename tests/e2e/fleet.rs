@@ -183,6 +183,25 @@ async fn a_paused_or_vanished_member_is_named_until_it_returns_or_is_forgotten(s
     assert_eq!(parts(&verdict), "gw-0:clean");
 }
 
+for_stores!(a_member_is_forgotten_only_once_it_has_stopped);
+async fn a_member_is_forgotten_only_once_it_has_stopped(store: Server) {
+    let mut fleet = Fleet::start(&store, 2).await;
+    let forget = ["fleet", "forget", "gw-1"];
+    let refused = fleet.gateways[0].cli(&forget).await;
+    assert!(
+        refused.code == Some(1) && refused.stderr.contains("gw-1 is still running"),
+        "{refused:?}"
+    );
+    let drained = fleet.gateways[0].drain(fleet.backends[0], "").await;
+    assert_eq!(parts(&drained.verdict("clean")), "gw-0:clean gw-1:clean");
+
+    // Its session outlives it, which the command waits out.
+    fleet.gateways[1].kill().await;
+    let forgotten = fleet.gateways[0].cli(&forget).await;
+    assert_eq!(forgotten.code, Some(0), "{forgotten:?}");
+    fleet.await_members(members(&[true])).await;
+}
+
 for_stores!(min_active_holds_against_drains_sent_to_different_members);
 async fn min_active_holds_against_drains_sent_to_different_members(store: Server) {
     let fleet = Fleet::start(&store, 3).await;
@@ -277,6 +296,21 @@ async fn a_drain_until_gone_spares_the_next_owner_of_the_address(store: Server) 
         .gateway
         .await_backend(backend, "state", "active")
         .await;
+
+    // An address that has its next owner is not listed as drained until the deadline.
+    let drained = asker.gateway.drain(backend, "until=gone&timeout=1h").await;
+    drained.verdict("clean");
+    store.delete(&key(&store, backend)).await;
+    eventually("the backend to leave", async || {
+        let listed = asker.gateway.get("/v1/pools").await.text;
+        !listed.contains(&backend.to_string())
+    })
+    .await;
+    enlist(&store, &asker, 0).await;
+    eventually("the order to go", async || {
+        asker.gateway.get("/v1/fleet").await.ok()["drains"] == json!([])
+    })
+    .await;
 }
 
 for_stores!(a_member_that_is_cut_off_serves_on_and_catches_up);

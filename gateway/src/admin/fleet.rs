@@ -18,7 +18,8 @@ pub(super) async fn roll(State(context): Shared) -> Result<Json<Roll>, Error> {
 
 /// Forget a member that vanished without leaving
 ///
-/// Verdicts no longer wait for it, so be sure that it has stopped.
+/// Verdicts no longer wait for it, so be sure that it has stopped. One that is present is refused,
+/// unless its session expires meanwhile.
 #[utoipa::path(delete, path = "/v1/fleet/members/{name}", tag = "fleet",
     params(("name" = String, Path)), responses((status = 200, body = Roll)))]
 pub(super) async fn forget(

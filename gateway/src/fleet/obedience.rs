@@ -241,8 +241,12 @@ impl<'a> Obedience<'a> {
             let is_lifted = duty.begun && view.is_none_or(|it| !it.reasons.contains(Reason::Fleet));
             match orders.drains.get(address).map(|drain| drain.until) {
                 Some(Until::Restart) => is_lifted,
-                // It may have been gone from the start, and every member must still answer.
-                Some(Until::Gone) => is_lifted && duty.deadline + GRACE <= Instant::now(),
+                // It may have been gone from the start, and every member must still answer. But
+                // once it is listed again, the order would only hit the address's next owner.
+                Some(Until::Gone) => {
+                    let is_back = view.is_some_and(|it| !it.reasons.contains(Reason::Unlisted));
+                    is_lifted && (is_back || duty.deadline + GRACE <= Instant::now())
+                }
                 Some(Until::Resume) | None => false,
             }
         });

@@ -21,6 +21,8 @@ use crate::{
 
 /// How long a stopping gateway waits for the store.
 const LEAVING: Duration = Duration::from_secs(2);
+/// How late a store may expire a session. ZooKeeper does so once a tick, which is 2 or 3 s.
+const EXPIRING: Duration = Duration::from_secs(4);
 
 /// Commands about backends reach the whole fleet, if there is one. A listener is one gateway's own.
 #[derive(Clone)]
@@ -202,7 +204,7 @@ impl Operator {
         self.seat()?.roll().await
     }
 
-    /// Takes a member out of all verdicts, and returns whether there was one by that name.
+    /// Takes a member that has vanished out of all verdicts, and returns whether there was one by that name.
     pub async fn forget(&self, name: &str) -> Result<bool, Error> {
         let seat = self.seat()?;
         let roll = seat.roll().await?;
@@ -212,8 +214,16 @@ impl Operator {
         }
         let is_member = roll.members.iter().any(|member| member.name == name);
         if is_member {
-            let removed = seat.remove(&seat.session().await?, name).await;
-            removed.map_err(|error| seat.failure(error))?;
+            // One that has just crashed is present until its session expires.
+            let expiry = seat.store.config().session + EXPIRING;
+            let still_present = |_| {
+                Error::Invalid(format!(
+                    "{name} is still running, and may be calling the backends; stop it, and it \
+                     leaves the fleet by itself"
+                ))
+            };
+            let removed = timeout(expiry, seat.remove_once_absent(name)).await;
+            removed.map_err(still_present)??;
             tracing::info!(name, "forgot a fleet member");
         }
         Ok(is_member)

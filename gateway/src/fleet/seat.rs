@@ -200,7 +200,24 @@ impl Seat {
         })
     }
 
-    /// Takes a member out of every later verdict. One that is still running registers again.
+    /// Takes another member out of every later verdict, once it is not present. A member is present
+    /// before it registers, so one that returns either holds this up or registers afresh.
+    pub(super) async fn remove_once_absent(&self, name: &str) -> Result<(), Error> {
+        let session = self.session().await?;
+        let [member, presence] = [Folder::Members, Folder::Present].map(|it| self.key(it, name));
+        let remove = async {
+            let (_, mut changes) = session.watch(&self.scope(Folder::Present)).await?;
+            while !session.delete_unless(&member, &presence).await? {
+                changes.next().await?;
+            }
+            Ok(())
+        };
+        remove
+            .await
+            .map_err(|error: store::Error| self.failure(error))
+    }
+
+    /// Takes a name of this gateway's own out of every later verdict.
     pub(super) async fn remove(&self, session: &Session, name: &str) -> Result<(), store::Error> {
         session.delete(&self.key(Folder::Members, name)).await?;
         session.delete(&self.key(Folder::Present, name)).await

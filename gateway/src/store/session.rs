@@ -65,6 +65,8 @@ pub(super) trait Driver: Send + Sync {
     async fn get(&self, key: &str) -> Result<Option<Entry>, Error>;
     async fn put(&self, key: &str, value: &[u8]) -> Result<(), Error>;
     async fn delete(&self, key: &str) -> Result<(), Error>;
+    /// Deletes in one step, unless the key `guard` exists.
+    async fn delete_unless(&self, key: &str, guard: &str) -> Result<bool, Error>;
     /// Writes in one step, unless the key no longer has the version `seen`.
     async fn swap(
         &self,
@@ -107,6 +109,11 @@ impl Session {
 
     pub async fn delete(&self, key: &str) -> Result<(), Error> {
         self.bounded(1, self.driver.delete(key)).await
+    }
+
+    /// Deletes a key unless the key `guard` exists, and returns whether it is gone.
+    pub async fn delete_unless(&self, key: &str, guard: &str) -> Result<bool, Error> {
+        self.bounded(1, self.driver.delete_unless(key, guard)).await
     }
 
     /// Writes unless the key has changed since it was `seen`, and returns whether it wrote.

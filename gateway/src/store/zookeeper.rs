@@ -155,6 +155,19 @@ impl Driver for ZooKeeper {
         Ok(if_present(self.client.delete(key, None).await).map(drop)?)
     }
 
+    /// A transaction can require that a node is missing only by creating it.
+    async fn delete_unless(&self, key: &str, guard: &str) -> Result<bool, Error> {
+        let mut writer = self.client.new_multi_writer();
+        writer.add_create(guard, &[], &self.options(Life::Session))?;
+        writer.add_delete(guard, None)?;
+        writer.add_delete(key, None)?;
+        match writer.commit().await.map_err(Fault::from) {
+            Ok(_) | Err(Fault::NoNode) => Ok(true),
+            Err(Fault::NodeExists) => Ok(false),
+            Err(fault) => Err(fault.into()),
+        }
+    }
+
     async fn swap(
         &self,
         key: &str,

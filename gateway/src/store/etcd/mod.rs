@@ -17,7 +17,10 @@ use super::{
     pem::Pem,
     session::{Changes, Driver, Entries, Entry, Life, within},
 };
-use crate::config::registry::{self, Login};
+use crate::{
+    cause::explain,
+    config::registry::{self, Login},
+};
 
 /// The longest message that is read.
 const LONGEST: usize = 64 << 20;
@@ -116,6 +119,16 @@ impl Etcd {
         Ok(post.json(request).send().await?)
     }
 
+    /// Takes a step if the key still has the version `seen`, or is still missing.
+    async fn if_unchanged(&self, key: &str, seen: Option<i64>, step: Value) -> Result<bool, Error> {
+        let revision = seen.unwrap_or(0).to_string();
+        let request = json!({
+            "compare": [{ "key": encode(key), "target": "MOD", "mod_revision": revision }],
+            "success": [step],
+        });
+        Ok(self.call("kv/txn", request).await?.succeeded)
+    }
+
     fn put_request(&self, key: &str, value: &[u8], life: Life) -> Value {
         let lease = if life == Life::Session { self.lease } else { 0 };
         json!({ "key": encode(key), "value": encode(value), "lease": lease.to_string() })
@@ -159,6 +172,11 @@ impl Driver for Etcd {
         self.call("kv/deleterange", request).await.map(drop)
     }
 
+    async fn delete_unless(&self, key: &str, guard: &str) -> Result<bool, Error> {
+        let delete = json!({ "request_delete_range": { "key": encode(key) } });
+        self.if_unchanged(guard, None, delete).await
+    }
+
     async fn swap(
         &self,
         key: &str,
@@ -166,12 +184,8 @@ impl Driver for Etcd {
         value: &[u8],
         life: Life,
     ) -> Result<bool, Error> {
-        let revision = seen.unwrap_or(0).to_string();
-        let request = json!({
-            "compare": [{ "key": encode(key), "target": "MOD", "mod_revision": revision }],
-            "success": [{ "request_put": self.put_request(key, value, life) }],
-        });
-        Ok(self.call("kv/txn", request).await?.succeeded)
+        let put = json!({ "request_put": self.put_request(key, value, life) });
+        self.if_unchanged(key, seen, put).await
     }
 
     /// Watches first and lists second: a watch that starts in the past is served 100 ms late.
@@ -219,7 +233,10 @@ impl Replies {
             }
             (Some(result), _) if result.canceled => Err(Error::Refused(result.cancel_reason)),
             (Some(result), _) => Ok(*result),
-            (None, Some(Value::Object(error))) => Err(broken(Value::Object(error))),
+            (None, Some(Value::Object(error))) => {
+                let message = error.get("message").and_then(Value::as_str);
+                Err(broken(message.unwrap_or("it ended the stream")))
+            }
             (None, _) if status.is_success() => Ok(Reply {
                 result: None,
                 error: None,
@@ -262,10 +279,23 @@ impl From<Response> for Replies {
 
 impl From<reqwest::Error> for Error {
     fn from(error: reqwest::Error) -> Self {
-        broken(anyhow::Error::from(error).root_cause())
+        broken(explain(anyhow::Error::from(error).root_cause()))
     }
 }
 
 fn broken(cause: impl ToString) -> Error {
     Error::Unreachable(cause.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stream_that_breaks_gives_its_message_alone() {
+        let line = r#"{"error":{"grpc_code":14,"http_code":503,"message":"transport is closing"}}"#;
+        let mut replies = Replies::from(Response::from(http::Response::new(line)));
+        let error = replies.next().await.err();
+        assert_eq!(error, Some(broken("transport is closing")));
+    }
 }
