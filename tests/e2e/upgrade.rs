@@ -84,6 +84,44 @@ async fn a_dubbo_link_moves_in_the_middle_of_a_frame() {
 }
 
 #[tokio::test]
+async fn a_successor_that_runs_out_of_descriptors_answers_for_every_link() {
+    const DESCRIPTORS: usize = 128;
+    let (backend, address) = (provider(Protocol::Dubbo).await, free_address());
+    let mut gateway = Gateway::prepare(&config(Protocol::Dubbo, address, &[backend.address()], ""));
+    gateway.binary = gateway.path("ebbgate");
+    symlink(binary(), &gateway.binary).unwrap();
+    gateway.launch().await;
+    let call = Call {
+        request_size: 100_000,
+        ..Call::quick()
+    };
+    let frame = request(7, Serialization::HESSIAN2, call, true);
+    let mut links = Vec::new();
+    // Half the parcels are too long for a packet.
+    for sent in [5, 30_000].repeat(DESCRIPTORS) {
+        let link = links.push_mut(Link::connect(address).await);
+        link.write(&frame[..sent]).await;
+    }
+    eventually("the links to be accepted", async || {
+        gateway.status().await["listeners"][0]["connections"] == links.len()
+    })
+    .await;
+
+    let real = binary();
+    let script = format!("#!/bin/sh\nulimit -n {DESCRIPTORS}\nexec {real:?} \"$@\"");
+    fs::remove_file(&gateway.binary).unwrap();
+    fs::write(&gateway.binary, script).unwrap();
+    fs::set_permissions(&gateway.binary, fs::Permissions::from_mode(0o755)).unwrap();
+    gateway.post("/v1/upgrade").await.ok();
+    // The old process holds each link until it has the receipt.
+    await_processes(&mut gateway, 1).await;
+    let refused = gateway.log().matches("cannot move a link").count();
+    let moved = &gateway.status().await["listeners"][0]["connections"];
+    assert!(refused > 0);
+    assert_eq!(*moved, links.len() - refused);
+}
+
+#[tokio::test]
 async fn a_drain_waits_for_a_call_two_upgrades_old() {
     let mut puppet = Puppet::start().await;
     let mut rig = Rig::around(Protocol::Dubbo, Vec::new(), &[puppet.address], "").await;

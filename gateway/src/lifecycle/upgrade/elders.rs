@@ -11,7 +11,7 @@ use tokio::{sync::oneshot, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    channel::Channel,
+    channel::{Channel, LostDescriptors},
     message::{Downward, Identity, Upward},
 };
 use crate::{
@@ -137,10 +137,7 @@ impl Elder {
                 received = self.channel.receive() => match received {
                     Ok((message, sockets)) => self.obey(message, sockets, &workers).await,
                     Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
-                    Err(error) => {
-                        tracing::error!(pid = self.identity.pid, %error, "cannot understand an older process");
-                        None
-                    }
+                    Err(error) => self.refuse(error),
                 },
             };
         }
@@ -170,6 +167,17 @@ impl Elder {
                 self.inquiries.retain(|reply| !reply.is_closed());
                 self.inquiries.push(reply);
                 Some(Downward::Census)
+            }
+        }
+    }
+
+    /// Only a parcel comes with descriptors, and receipts go by their order, so each needs one.
+    fn refuse(&self, unread: io::Error) -> Option<Downward> {
+        match unread.downcast::<LostDescriptors>() {
+            Ok(lost) => Some(Downward::Receipt(Err(lost.to_string()))),
+            Err(error) => {
+                tracing::error!(pid = self.identity.pid, %error, "cannot understand an older process");
+                None
             }
         }
     }
