@@ -115,6 +115,58 @@ async fn the_token_is_found_after_an_upgrade_has_moved_the_api() {
 }
 
 #[tokio::test]
+async fn a_replaced_token_file_counts_at_once_and_an_upgrade_ends_the_old_token() {
+    let mut gateway = Gateway::prepare(&config(Protocol::Tcp, free_address(), &[], ""));
+    let home = gateway.path("home").display().to_string();
+    gateway.env.push(("XDG_STATE_HOME".into(), home));
+    gateway.env.push(("EBBGATE_TOKEN".into(), String::new()));
+    gateway.launch().await;
+    let (file, old) = (gateway.state_dir().join("token"), gateway.path("old"));
+    fs::rename(&file, &old).unwrap();
+    let [new, old] = [&file, &old].map(|path| format!("--token-file={}", path.display()));
+    fs::write(&file, "the-next-token\n").unwrap();
+
+    expect(gateway.cli(&["status"]).await, 1, "another token");
+    expect(gateway.cli(&["status", &old]).await, 0, "front");
+    expect(gateway.cli(&["upgrade", &new]).await, 0, "serves now");
+    expect(gateway.cli(&["status", &old]).await, 1, "another token");
+}
+
+#[tokio::test]
+async fn a_mistake_with_tls_is_explained() {
+    let mut gateway = Gateway::prepare("");
+    let (chain, key) = (gateway.path("cert.pem"), gateway.path("key.pem"));
+    let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let pair = rcgen::KeyPair::generate().unwrap();
+    fs::write(&chain, params.self_signed(&pair).unwrap().pem()).unwrap();
+    fs::write(&key, pair.serialize_pem()).unwrap();
+    let tls = format!("admin.tls.certificates = [{{ certificate = {chain:?}, key = {key:?} }}]");
+    gateway.write_config(&config(Protocol::Tcp, free_address(), &[], &tls));
+    gateway.spawn();
+    eventually("the start", async || gateway.log().contains("is ready")).await;
+
+    expect(gateway.cli(&["status"]).await, 1, "pass --ca");
+    let trust = format!("--ca={}", chain.display());
+    expect(gateway.cli(&["status", &trust]).await, 1, "CA:FALSE");
+}
+
+#[tokio::test]
+async fn a_setting_with_no_effect_is_pointed_out_by_check_and_at_the_start() {
+    for (protocol, is_useless) in [(Protocol::Dubbo, true), (Protocol::Http1, false)] {
+        let rig = Rig::start(protocol, 1, "pool.back.idle_close = '1s'").await;
+        let mut gateway = rig.gateway;
+        let file = gateway.config_path().display().to_string();
+        let checked = gateway.cli(&["check", &file]).await;
+        assert_eq!(checked.code, Some(0));
+        gateway.stop().await;
+        for said in [checked.stderr, gateway.log()] {
+            assert_eq!(said.contains("pool.back.idle_close"), is_useless, "{said}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn the_file_may_be_a_pipe() {
     let mut gateway = Gateway::prepare(&config(Protocol::Tcp, free_address(), &[], ""));
     let script = r#"cat "$3" | "$0" run --config /dev/stdin"#;

@@ -10,7 +10,7 @@ use std::{
 
 use ebbgate::demo::{Call, Client, Protocol};
 use ebbgate_tests::{
-    Gateway, Process, Rig, Signal, eventually, free_address, run, soon,
+    Gateway, Process, Rig, Signal, config, eventually, free_address, run, soon,
     store::{Kind, Server},
 };
 
@@ -173,6 +173,28 @@ async fn an_operators_drain_outlasts_a_restart() {
     let _again = Process::spawn(&mut wrap(gateway, address, &[], &script));
     gateway.await_backend(address, "pools", vec!["back"]).await;
     assert_eq!(gateway.backend(address).await["state"], "drained");
+}
+
+#[tokio::test]
+async fn it_still_drains_after_the_token_has_been_changed() {
+    let mut gateway = Gateway::prepare(&config(Protocol::Dubbo, free_address(), &[], ""));
+    let home = gateway.path("home").display().to_string();
+    gateway.env.push(("XDG_STATE_HOME".into(), home.clone()));
+    gateway.env.push(("EBBGATE_TOKEN".into(), String::new()));
+    gateway.launch().await;
+    let file = gateway.state_dir().join("token");
+    gateway.api.token = fs::read_to_string(&file).unwrap().trim().to_owned();
+    let address = free_address();
+    let mut command = wrap(&gateway, address, &[], &format!("exec {PROVIDER}"));
+    let mut wrapped = Process::spawn(command.env("XDG_STATE_HOME", home));
+    gateway.await_backend(address, "state", "active").await;
+
+    fs::write(&file, "the-next-token\n").unwrap();
+    gateway.post("/v1/upgrade").await.ok();
+    gateway.api.token = "the-next-token".into();
+    wrapped.signal(Signal::TERM);
+    wrapped.wait().await;
+    assert_eq!(gateway.metric("ebbgate_drains_total", "clean").await, 1.0);
 }
 
 #[tokio::test]

@@ -48,7 +48,8 @@ pub(super) async fn admit(
     next: Next,
 ) -> Response {
     let (mut head, body) = request.into_parts();
-    if !bearer(&head.headers).is_some_and(|offered| context.host.token.matches(offered)) {
+    let offered = bearer(&head.headers).unwrap_or_default();
+    if !context.host.tokens.accept(offered).await {
         let cause = "the token is missing or wrong; send `Authorization: Bearer` with the gateway's \
                      EBBGATE_TOKEN, or with the file `token` in its state directory";
         let refusal = Error::new(StatusCode::UNAUTHORIZED, cause);

@@ -27,7 +27,7 @@ pub use self::{
     routes::openapi,
     server::{Server, dialable},
     status::{BackendStatus, Backends, ListenerStatus, MemberStatus, PoolStatus, Status},
-    token::Token,
+    token::{Token, Tokens},
 };
 use crate::{
     control::{Control, KernelStatus},
@@ -39,7 +39,7 @@ pub struct Host {
     pub control: Control,
     pub operator: Operator,
     pub kernel: KernelStatus,
-    pub token: Token,
+    pub tokens: Tokens,
     pub ready: watch::Receiver<bool>,
     pub requests: mpsc::Sender<Request>,
 }

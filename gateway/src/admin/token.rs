@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use subtle::ConstantTimeEq;
 use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
 
 /// Has neither `Debug` nor `Display`, so that it cannot reach a log by accident.
 #[derive(Clone)]
@@ -16,19 +17,6 @@ pub struct Token(String);
 
 impl Token {
     pub const VARIABLE: &str = "EBBGATE_TOKEN";
-
-    /// The environment's token, or else the state directory's, which is generated on first use.
-    pub fn load(state_dir: &Path) -> Result<Self> {
-        if let Some(token) = Self::from_environment()? {
-            return Ok(token);
-        }
-        let path = Self::file_in(state_dir);
-        match path.exists() {
-            true => Self::read(&path),
-            false => Self::generate(state_dir)
-                .with_context(|| format!("cannot write a token to {}", path.display())),
-        }
-    }
 
     /// Makes a new token, and writes it to its file in a directory.
     pub fn generate(directory: &Path) -> Result<Self> {
@@ -66,7 +54,7 @@ impl Token {
         &self.0
     }
 
-    pub(super) fn matches(&self, offered: &str) -> bool {
+    fn matches(&self, offered: &str) -> bool {
         self.0.as_bytes().ct_eq(offered.as_bytes()).into()
     }
 
@@ -77,5 +65,42 @@ impl Token {
             "a token is one line of printable ASCII"
         );
         Ok(Self(text.to_owned()))
+    }
+}
+
+/// The tokens that a gateway accepts: the one that it started with, and the one now in its file.
+/// Clients can thus move to a new token before an upgrade ends the old.
+pub struct Tokens {
+    first: Token,
+    file: Option<PathBuf>,
+}
+
+impl Tokens {
+    /// The environment's token, or else the state directory's, which is generated on first use.
+    pub fn load(state_dir: &Path) -> Result<Self> {
+        if let Some(first) = Token::from_environment()? {
+            return Ok(Self { first, file: None });
+        }
+        let path = Token::file_in(state_dir);
+        let first = match path.exists() {
+            true => Token::read(&path)?,
+            false => Token::generate(state_dir)
+                .with_context(|| format!("cannot write a token to {}", path.display()))?,
+        };
+        Ok(Self {
+            first,
+            file: Some(path),
+        })
+    }
+
+    pub(super) async fn accept(&self, offered: &str) -> bool {
+        if self.first.matches(offered) {
+            return true;
+        }
+        let Some(file) = self.file.clone() else {
+            return false;
+        };
+        let read = spawn_blocking(move || Token::read(&file)).await;
+        matches!(read, Ok(Ok(current)) if current.matches(offered))
     }
 }

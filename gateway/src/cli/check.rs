@@ -17,6 +17,7 @@ impl Check {
     pub(super) fn run(self) -> Result<ExitCode> {
         let config = Config::load(&self.file)?;
         lifecycle::check_certificates(&config)?;
+        config.warnings().for_each(print::warning);
         let backends = config.pools.values().map(|pool| pool.backends.len());
         print::line(format_args!(
             "{} is valid: {}, {}, {}",

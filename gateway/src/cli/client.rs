@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    env, fs,
+    env, fs, io,
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
@@ -19,6 +19,7 @@ use url::{Host, Url};
 use super::credentials;
 use crate::{
     admin::{CALLER, ErrorBody, Status},
+    cause::explain,
     config::Admin,
     drain::{Blocker, Part, Verdict},
 };
@@ -115,6 +116,7 @@ impl Target {
             address,
             url,
             token_file: self.token_file.clone(),
+            token_may_be_stale: false,
             http: http.build()?,
         })
     }
@@ -146,6 +148,12 @@ impl Gateways {
 
     pub(super) fn first(&self) -> &Gateway {
         &self.0[0]
+    }
+
+    /// For a command that may outlive the token that it was given, and then searches for the next.
+    pub(super) fn across_token_changes(mut self) -> Self {
+        (self.0.iter_mut()).for_each(|gateway| gateway.token_may_be_stale = true);
+        self
     }
 
     /// Sends a request to all at once.
@@ -188,6 +196,7 @@ pub(super) struct Gateway {
     pub(super) address: SocketAddr,
     url: Url,
     token_file: Option<PathBuf>,
+    token_may_be_stale: bool,
     http: reqwest::Client,
 }
 
@@ -207,7 +216,10 @@ impl Gateway {
 
     async fn exchange<T: DeserializeOwned>(&self, call: &Call) -> Result<T> {
         // Looked up for each request, since the gateway may have written it only just now.
-        let tokens = credentials::candidates(self.address, self.token_file.as_deref())?;
+        let mut tokens = Vec::from_iter(credentials::given(self.token_file.as_deref())?);
+        if tokens.is_empty() || self.token_may_be_stale {
+            tokens.extend(credentials::search(self.address));
+        }
         let with_tokens = (tokens.iter()).map(|it| self.request(call).bearer_auth(it.reveal()));
         // With no token at all, a request still tells a locked gateway from an absent one.
         let without = tokens.is_empty().then(|| self.request(call));
@@ -269,12 +281,23 @@ impl Gateway {
     }
 
     fn unreachable(&self, error: reqwest::Error) -> anyhow::Error {
-        let advice = match error.is_connect() {
-            true => "; is it running? Name another with --admin or EBBGATE_ADMIN",
-            false => "",
-        };
+        let (is_connect, is_timeout) = (error.is_connect(), error.is_timeout());
         let error = anyhow::Error::from(error);
-        let (address, cause) = (self.address, error.root_cause());
+        let root = error.root_cause();
+        let is_garbled = root.downcast_ref().is_some_and(hyper::Error::is_parse);
+        // Unlike a failed handshake, which shows that something is running.
+        let is_unanswered = root
+            .downcast_ref()
+            .and_then(io::Error::raw_os_error)
+            .is_some();
+        let advice = if is_garbled && self.url.scheme() == "http" {
+            "; if it serves TLS, pass --ca, or an https:// URL to --admin"
+        } else if is_connect && (is_unanswered || is_timeout) {
+            "; is it running? Name another with --admin or EBBGATE_ADMIN"
+        } else {
+            ""
+        };
+        let (address, cause) = (self.address, explain(root));
         anyhow::anyhow!("cannot reach the gateway at {address}: {cause}{advice}")
     }
 }

@@ -34,17 +34,16 @@ pub(super) fn advertise(admin: SocketAddr, state_dir: &Path) {
     }
 }
 
+/// The token that the user has named, if any.
+pub(super) fn given(file: Option<&Path>) -> Result<Option<Token>> {
+    file.map_or_else(Token::from_environment, |file| Token::read(file).map(Some))
+}
+
 /// The tokens that the gateway at `admin` may have, likeliest first.
-/// Those found by search are this host's secrets, so no other host is offered them.
-pub(super) fn candidates(admin: SocketAddr, file: Option<&Path>) -> Result<Vec<Token>> {
-    if let Some(file) = file {
-        return Ok(vec![Token::read(file)?]);
-    }
-    if let Some(token) = Token::from_environment()? {
-        return Ok(vec![token]);
-    }
+/// They are this host's secrets, so no other host is offered them.
+pub(super) fn search(admin: SocketAddr) -> Vec<Token> {
     if UdpSocket::bind((admin.ip(), 0)).is_err() {
-        return Ok(Vec::new());
+        return Vec::new();
     }
     let bound = [
         admin.ip(),
@@ -55,7 +54,7 @@ pub(super) fn candidates(admin: SocketAddr, file: Option<&Path>) -> Result<Vec<T
     let directories = [default_state_dir(), Ok(SYSTEM_STATE.into())];
     let files = directories.map(|directory| Ok(Token::file_in(&directory?)));
     let paths = links.into_iter().chain(files).flatten();
-    Ok(paths.filter_map(|path| Token::read(&path).ok()).collect())
+    paths.filter_map(|path| Token::read(&path).ok()).collect()
 }
 
 fn link(admin: SocketAddr) -> Result<PathBuf> {

@@ -26,6 +26,11 @@ pub(super) fn error(cause: impl Display) {
     note(format_args!("{label} {cause}"));
 }
 
+pub(super) fn warning(cause: impl Display) {
+    let label = style("warning:").for_stderr().yellow().bold();
+    note(format_args!("{label} {cause}"));
+}
+
 pub(super) fn json(value: &impl Serialize) {
     line(serde_json::to_string_pretty(value).unwrap_or_default());
 }

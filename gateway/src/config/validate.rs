@@ -3,7 +3,7 @@
 use std::{collections::HashSet, net::SocketAddr};
 
 use super::{
-    Check, Config, Listener, Pool, PoolProtocol, Protocol, Route, ServerTls,
+    Check, Config, IdleClose, Listener, Pool, PoolProtocol, Protocol, Route, ServerTls,
     error::{Fault, did_you_mean},
 };
 
@@ -86,6 +86,21 @@ impl Config {
             }
         }
         Ok(())
+    }
+
+    /// The settings that are valid, but have no effect.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let carries_bytes = |pool| {
+            let mut listeners = self.listeners.values();
+            listeners
+                .any(|it| it.protocol != Protocol::Dubbo && it.pools().any(|name| name == pool))
+        };
+        let pools = self.pools.iter().filter(move |(name, pool)| {
+            pool.idle_close != IdleClose::default() && !carries_bytes(*name)
+        });
+        pools.map(|(name, _)| {
+            format!("pool.{name}.idle_close has no effect: no tcp or http listener uses this pool")
+        })
     }
 
     /// The listener of this gateway that would send a pool's own traffic back to it.

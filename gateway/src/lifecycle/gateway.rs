@@ -76,7 +76,7 @@ impl Gateway {
         admin::install_metrics();
         let state_file = StateFile::inside(&state_dir.path);
         let stored = state_file.read()?;
-        let token = admin::Token::load(&state_dir.path)?;
+        let tokens = admin::Tokens::load(&state_dir.path)?;
         let (kernel, kernel_status) = start_kernel(&config, &state_dir.path)?;
         let (admin_tls, tls) = setup::admin_tls(&config)?.map(watch::channel).unzip();
         let services = Services::bind(&config, &mut sockets)?;
@@ -119,7 +119,7 @@ impl Gateway {
             control: control.clone(),
             operator: operator.clone(),
             kernel: kernel_status,
-            token,
+            tokens,
             ready: readiness.subscribe(),
             requests: send,
         };

@@ -30,6 +30,7 @@ pub fn check_certificates(config: &Config) -> Result<()> {
 /// Certificates are always read again, since their files may have changed.
 pub(super) fn prepare(config: Config, running: &Snapshot, sockets: &mut Sockets) -> Result<Setup> {
     store::check(&config)?;
+    config.warnings().for_each(|it| tracing::warn!("{it}"));
     let mut listeners = BTreeMap::new();
     for (name, listener) in &config.listeners {
         let socket = sockets.claim(listener.listen.socket, &format!("listener {name}"))?;

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use crate::{
     admin::{BackendStatus, DrainParams, JoinParams, Period, PoolStatus},
-    cli::client::{Call, Gateway, Refusal, Target},
+    cli::client::{Call, Gateway, Gateways, Refusal, Target},
     config::Address,
     drain::{Outcome, Until, Verdict},
 };
@@ -81,7 +81,7 @@ impl Seat {
         let mut standings = BTreeMap::<SocketAddr, Standing>::new();
         let mut trouble = None;
         loop {
-            let gateways = self.target.gateways().await;
+            let gateways = self.gateways().await;
             complain(&mut trouble, gateways.as_ref().err());
             if let Ok(gateways) = gateways {
                 let visits = gateways.all().iter().map(|gateway| {
@@ -105,7 +105,7 @@ impl Seat {
 
     /// Drains the provider at every gateway and leaves. Nothing stops it, since the stop is coming.
     pub(super) async fn give_up(&self) {
-        let gateways = match self.target.gateways().await {
+        let gateways = match self.gateways().await {
             Ok(gateways) => gateways,
             Err(error) => return warn!("cannot drain: {error:#}"),
         };
@@ -129,6 +129,10 @@ impl Seat {
             Err(error) => warn!("cannot drain: {error:#}"),
         };
         join_all(gateways.all().iter().map(leave)).await;
+    }
+
+    async fn gateways(&self) -> Result<Gateways> {
+        Ok(self.target.gateways().await?.across_token_changes())
     }
 
     /// Never resumes: an operator's drain outlasts the provider's restarts.
