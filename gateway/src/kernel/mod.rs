@@ -18,7 +18,7 @@ mod survey;
 mod task;
 mod watch;
 
-use std::{path::Path, sync::Arc};
+use std::{panic::resume_unwind, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, MapData, RingBuf};
@@ -84,7 +84,14 @@ impl Kernel {
             );
         }
 
-        let mut programs = Programs::load(config.table_size)?;
+        // Moving to a cgroup mostly waits in the kernel, so the programs are loaded meanwhile.
+        let (mut programs, home) = thread::scope(|scope| {
+            let enter = || Home::enter(&hierarchy, state_dir);
+            let entering = thread::Builder::new().spawn_scoped(scope, enter)?;
+            let programs = Programs::load(config.table_size);
+            let home = entering.join().unwrap_or_else(|panic| resume_unwind(panic));
+            anyhow::Ok((programs?, home?))
+        })?;
         let ledger = Arc::new(Ledger::new(&mut programs)?);
         let mut routes = Routes::new(&mut programs, ledger.clone())?;
         let ring = programs.take_map("CHANGES")?;
@@ -93,7 +100,6 @@ impl Kernel {
             sys::network_namespace_cookie().context("cannot identify the network namespace")?;
         identity.set(0, Identity { netns, cgroup: 0 }, 0)?;
 
-        let home = Home::enter(&hierarchy, state_dir)?;
         let gateway_cgroup = cgroup::id(&home.gateway())?;
         watched.push(home.base().to_owned());
         let watchlist = Watchlist::new(programs, watched)?;

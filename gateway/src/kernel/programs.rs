@@ -27,7 +27,8 @@ impl Programs {
     /// `table_size` is how many connections the kernel can name.
     pub(super) fn load(table_size: u32) -> Result<Self> {
         let mut object = EbpfLoader::new()
-            // The programs read no kernel structure, so they need not parse the kernel's types.
+            // The programs read no kernel structure, so nothing is relocated. `new` has parsed the
+            // kernel's types all the same: aya offers no loader without them.
             .btf(None)
             .map_max_entries("OWN", table_size)
             .map_max_entries("OUTSIDERS", table_size)
