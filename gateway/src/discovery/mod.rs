@@ -84,7 +84,7 @@ impl Registries {
     }
 
     /// Stops, and leaves the registrations standing for a successor to claim.
-    pub async fn hand_over(&self) {
+    pub fn hand_over(&self) {
         self.handed_over.cancel();
     }
 }

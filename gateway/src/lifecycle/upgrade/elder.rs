@@ -88,7 +88,8 @@ pub(in crate::lifecycle) async fn retire(
         own_stop: RefCell::default(),
     };
     let leave = async {
-        tokio::join!(registries.hand_over(), operator.hand_over(), closing);
+        registries.hand_over();
+        tokio::join!(operator.hand_over(), closing);
     };
     let duty = elder.serve(owed, consignments, leave);
     if std::process::id() == 1 {
