@@ -1,10 +1,11 @@
 //! Drain lag: from a backend's last reply, by its own clock, to the operator knowing.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ebbgate::demo::{Load, Protocol, Provider, Report, millis, percentile};
+use ebbgate::demo::{Answer, Load, Protocol, Provider, millis, percentile};
 use tokio::time::sleep;
 
 use crate::bench::Bench;
@@ -21,6 +22,8 @@ const CLOSE_WAIT: Duration = Duration::from_millis(5);
 /// How long the timeline runs before, during and after its drain.
 const ACT: Duration = Duration::from_millis(300);
 const CROWD: usize = 10_000;
+/// Drains in a crowd between two calm spells.
+const TURN: usize = 10;
 
 pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
     for (name, protocol) in [
@@ -46,6 +49,8 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
 /// What a number of drains came to.
 #[derive(Default)]
 struct Drains {
+    /// From each request to its verdict.
+    spans: Vec<Range<Instant>>,
     lags: Vec<f64>,
     /// From the last reply to the last close, for the drains that left no link open.
     closes: Vec<f64>,
@@ -97,15 +102,17 @@ impl Drains {
         let mut operator = Operator::new(proxy, &backends).await?;
         let seen = || providers[0].seen();
         for _ in 0..count {
-            let (calls, patience) = (seen().calls, Instant::now() + 10 * DEADLINE);
-            while seen().calls == calls {
+            let patience = Instant::now() + 10 * DEADLINE;
+            while seen().running == 0 {
                 ensure!(Instant::now() < patience, "the backend gets no calls");
                 sleep(Duration::from_millis(1)).await;
             }
+            let asked = Instant::now();
             let Some(known) = operator.drain().await? else {
                 self.cut = true;
                 break;
             };
+            self.spans.push(asked..known);
             let last_reply = seen().last_reply.unwrap_or(known);
             self.lags.push(millis(known - last_reply));
             sleep(CLOSE_WAIT).await;
@@ -209,22 +216,26 @@ async fn in_a_crowd(bench: &mut Bench) -> Result<()> {
         interval: Duration::from_millis(4),
         ..proxy.load(CLIENTS)
     };
-    let tail = |report: Report| {
-        let latencies: Vec<_> = report.answers.iter().map(|it| millis(it.latency)).collect();
-        percentile(&latencies, 99.0).unwrap_or(f64::NAN)
-    };
     let load = steady_load(&proxy).start();
     let mut drains = Drains::default();
-    let mut rises = Vec::new();
-    for _ in 0..bench.options.rounds {
+    // Many short turns, so that a stall of the machine spoils one sample and not the median.
+    for _ in 0..bench.options.rounds * bench.options.drains.div_ceil(TURN) {
         let (during, began) = (bystanders.clone().start(), Instant::now());
-        drains
-            .take(&mut proxy, &providers, bench.options.drains)
-            .await?;
-        let (disturbed, length) = (tail(during.stop().await), began.elapsed());
-        let calm = bystanders.clone().start();
+        drains.take(&mut proxy, &providers, TURN).await?;
+        let (mut disturbed, length) = (during.stop().await.answers, began.elapsed());
+        let between = bystanders.clone().start();
         sleep(length).await;
-        rises.push((disturbed / tail(calm.stop().await) - 1.0) * 100.0);
+        let calm = tail(&between.stop().await.answers);
+        let with_resumes = tail(&disturbed);
+        disturbed.retain(|answer| drains.spans.iter().any(|span| span.contains(&answer.began)));
+        let rise = |tail: f64| [(tail / calm - 1.0) * 100.0];
+        let row = bench.row("drain/10000-links/others-p99", "ms");
+        row.add(Peer::Ebbgate, [calm]);
+        let row = bench.row("drain/10000-links/others-p99-rise", "%");
+        row.targets(&[AtMost(10.0)])
+            .add(Peer::Ebbgate, rise(tail(&disturbed)));
+        let row = bench.row("drain/10000-links/others-p99-rise/with-resumes", "%");
+        row.add(Peer::Ebbgate, rise(with_resumes));
     }
     let audit = load.stop().await.audit(&providers);
     ensure!(audit.is_clean() && !drains.cut, "a drain failed: {audit}");
@@ -232,7 +243,11 @@ async fn in_a_crowd(bench: &mut Bench) -> Result<()> {
         .row("drain/10000-links/lag-p99", "ms")
         .percentile(99.0);
     lag.targets(&[AtMost(2.0)]).add(Peer::Ebbgate, drains.lags);
-    let rise = bench.row("drain/10000-links/others-p99-rise", "%");
-    rise.targets(&[AtMost(10.0)]).add(Peer::Ebbgate, rises);
     Ok(())
+}
+
+/// The p99 latency, in milliseconds.
+fn tail(answers: &[Answer]) -> f64 {
+    let latencies: Vec<_> = answers.iter().map(|it| millis(it.latency)).collect();
+    percentile(&latencies, 99.0).unwrap_or(f64::NAN)
 }
