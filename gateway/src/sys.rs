@@ -2,11 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::{
-    io,
+    io, mem,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::net::UnixDatagram,
     },
+    time::Duration,
 };
 
 use tokio::io::{Interest, unix::AsyncFd};
@@ -26,15 +27,35 @@ pub(crate) fn network_namespace_cookie() -> io::Result<u64> {
             &raw mut len,
         )
     };
-    if result == 0 {
-        Ok(cookie)
-    } else {
-        Err(io::Error::last_os_error())
+    check(result).map(|()| cookie)
+}
+
+/// Asks that this thread's turns on a core last only `slice`. Its share stays the same, but when it
+/// wakes it goes ahead of threads with longer turns. Linux ignores this before 6.12.
+pub(crate) fn take_short_turns(slice: Duration) -> io::Result<()> {
+    // SAFETY: it has only integers.
+    let mut attributes: libc::sched_attr = unsafe { mem::zeroed() };
+    let size = size_of_val(&attributes);
+    // SAFETY: `attributes` has the `size` bytes that the kernel may write.
+    check(unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) })?;
+    // Any other policy is an operator's choice.
+    if attributes.sched_policy != libc::SCHED_OTHER.cast_unsigned() {
+        return Ok(());
     }
+    attributes.sched_runtime = slice.as_nanos() as u64;
+    // SAFETY: the kernel reads the size that it has just written there, which is at most `size`.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) })
 }
 
 /// Registers a descriptor with the current runtime, which then says when it is readable.
 pub(crate) fn watch_readable(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
+fn check(result: impl Into<i64>) -> io::Result<()> {
+    match result.into() {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

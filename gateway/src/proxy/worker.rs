@@ -30,7 +30,6 @@ pub(super) struct Worker {
     pub(super) courier: mpsc::UnboundedSender<Consignment>,
     config: RefCell<Arc<Config>>,
     superseded: Cell<bool>,
-
     descriptor_ceiling: u64,
 }
 
@@ -52,7 +51,6 @@ impl Worker {
             courier,
             config: RefCell::default(),
             superseded: Cell::new(false),
-
             descriptor_ceiling: descriptors - (descriptors / 4).min(128),
         });
         let mut tables = Tables::default();
