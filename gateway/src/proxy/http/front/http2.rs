@@ -50,27 +50,18 @@ pub(super) async fn serve(caller: Rc<Caller>, stream: Stream, unread: Bytes) {
         client.listener.traffic.borrow_mut().rejected += 1;
         return stream.reset();
     };
-    let limits = client.worker().config().limits;
-    let clamp = |size: u64| size.clamp(STREAM_WINDOW.into(), 1 << 30) as u32;
     let wire = Wire::new(stream, unread);
-    let handshake = Builder::new()
-        .max_concurrent_streams(limits.calls_per_link)
-        .max_header_list_size(u32::try_from(limits.header.as_u64()).unwrap_or(u32::MAX))
-        .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(clamp(limits.buffered_per_link.as_u64() / 2))
-        .max_send_buffer_size(SEND_BUFFER)
-        .max_pending_accept_reset_streams(CANCELS_PER_SECOND as usize)
-        .handshake(wire.clone());
-    let patience = client.listener.plan().setup.config.head_timeout;
-    let connection = tokio::select! {
-        biased;
-        greeted = timeout(patience, handshake) => greeted.ok().and_then(Result::ok),
-        () = client.link.cut() => None,
-    };
-    if let Some(connection) = connection {
-        let mut session = Session::new(&caller, connection, &wire);
-        let mut streams = FuturesUnordered::new();
-        let is_whole = poll_fn(|cx| session.poll(cx, &mut streams, answer)).await;
+    // Both are boxed, so that a link does not keep room for three copies of h2's state.
+    if let Some(mut session) = Box::pin(Session::greet(&caller, &wire)).await {
+        let mut streams = None;
+        let is_whole = poll_fn(|cx| {
+            let running = streams.get_or_insert_with(FuturesUnordered::new);
+            let polled = session.poll(cx, running, answer);
+            // Even an empty set has room for one call.
+            streams.take_if(|running| running.is_empty());
+            polled
+        });
+        let is_whole = is_whole.await;
         drop((streams, session));
         if !is_whole {
             return abort(wire);
@@ -115,9 +106,26 @@ enum Stage {
 }
 
 impl<'a> Session<'a> {
-    fn new(caller: &'a Rc<Caller>, connection: Connection<Wire, Chunk>, wire: &'a Wire) -> Self {
-        Self {
-            audience: if caller.client.link.gate().is_open() {
+    async fn greet(caller: &'a Rc<Caller>, wire: &'a Wire) -> Option<Box<Self>> {
+        let client = &caller.client;
+        let limits = client.worker().config().limits;
+        let clamp = |size: u64| size.clamp(STREAM_WINDOW.into(), 1 << 30) as u32;
+        let handshake = Builder::new()
+            .max_concurrent_streams(limits.calls_per_link)
+            .max_header_list_size(u32::try_from(limits.header.as_u64()).unwrap_or(u32::MAX))
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(clamp(limits.buffered_per_link.as_u64() / 2))
+            .max_send_buffer_size(SEND_BUFFER)
+            .max_pending_accept_reset_streams(CANCELS_PER_SECOND as usize)
+            .handshake(wire.clone());
+        let patience = client.listener.plan().setup.config.head_timeout;
+        let connection = tokio::select! {
+            biased;
+            greeted = timeout(patience, handshake) => greeted.ok()?.ok()?,
+            () = client.link.cut() => return None,
+        };
+        Some(Box::new(Self {
+            audience: if client.link.gate().is_open() {
                 Audience::Unknown
             } else {
                 Audience::Late
@@ -129,7 +137,7 @@ impl<'a> Session<'a> {
             stage: Stage::Serving,
             alarm: Alarm::default(),
             clock: Alarm::default(),
-        }
+        }))
     }
 
     /// Ready when the link is over, with whether it may be closed in order.
