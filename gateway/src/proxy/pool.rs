@@ -1,7 +1,6 @@
 //! A pool, as one worker sees it: where leases come from.
 
 use std::{
-    borrow::Cow,
     cell::{Cell, RefCell},
     collections::{BTreeMap, hash_map::Entry},
     net::SocketAddr,
@@ -43,12 +42,19 @@ pub(super) enum Refusal {
     Superseded,
 }
 
-/// The Dubbo service that a call is for. The group is costly to find, so it is asked for only if it decides.
+/// The Dubbo service that a call is for.
 #[derive(Clone, Copy)]
 pub(super) struct Wanted<'a> {
     pub(super) service: &'a str,
     pub(super) version: &'a str,
-    pub(super) group: &'a dyn Fn() -> Cow<'a, str>,
+    pub(super) group: Group<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Group<'a> {
+    Known(&'a str),
+    /// Costly to find, so it is asked for only if it decides. The provider refuses a wrong one.
+    Buried(&'a dyn Fn() -> &'a str),
 }
 
 impl Pool {
@@ -268,13 +274,16 @@ impl Lanes {
             return &mut self.unlisted;
         };
         let has_version = |service: &Service| service.version == wanted.version;
-        let group = lanes
-            .iter()
-            .any(|(service, _)| has_version(service) && !service.group.is_empty())
-            .then(wanted.group);
-        let found = lanes.iter_mut().find(|(service, _)| {
-            has_version(service) && group.as_ref().is_none_or(|group| service.group == *group)
-        });
+        let is_grouped =
+            |(service, _): &(Service, _)| has_version(service) && !service.group.is_empty();
+        let group = match wanted.group {
+            Group::Known(group) => group,
+            Group::Buried(find) if lanes.iter().any(is_grouped) => find(),
+            Group::Buried(_) => "",
+        };
+        let found = lanes
+            .iter_mut()
+            .find(|(service, _)| has_version(service) && service.group == group);
         found.map_or(&mut self.unlisted, |(_, lane)| lane)
     }
 }

@@ -61,9 +61,14 @@ async fn a_call_goes_only_to_providers_of_its_service_version_and_group() {
             );
         }
     }
-    for query in ["version=3.0", "group=red"] {
+    for (query, shape) in [
+        ("version=3.0", Shape::Unary),
+        ("group=red", Shape::Unary),
+        // No export of this one has a group, and the provider would run the call all the same.
+        ("group=red", Shape::ServerStream),
+    ] {
         let refused = consumer
-            .call(&format!("tri://{address}?{query}"), Shape::Unary)
+            .call(&format!("tri://{address}?{query}"), shape)
             .await;
         let error = refused.unwrap_err();
         assert!(

@@ -1,6 +1,6 @@
 //! One call, from the choice of a backend to its reply.
 
-use std::{borrow::Cow, cell::LazyCell, net::SocketAddr, rc::Rc, time::Instant};
+use std::{cell::LazyCell, net::SocketAddr, rc::Rc, time::Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -17,7 +17,7 @@ use crate::{
     drain::{Lease, Work},
     pool::{Attempts, Fate},
     proxy::{
-        pool::{Pool, Refusal, Wanted},
+        pool::{Group, Pool, Refusal, Wanted},
         upstream::Upstream,
     },
 };
@@ -180,7 +180,7 @@ impl Call {
                 Err(error) => format!("cannot route this call: {error}"),
             })
         })?;
-        let group = || Cow::Borrowed(&**group);
+        let group = || &**group;
         let named = pool
             .lists_services()
             .then(|| invocation.as_ref().ok())
@@ -188,7 +188,7 @@ impl Call {
         let wanted = named.map(|call| Wanted {
             service: &call.service,
             version: version_of(&call.version),
-            group: &group,
+            group: Group::Buried(&group),
         });
         let work = Work {
             kind: "Dubbo call",

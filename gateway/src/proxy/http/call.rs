@@ -1,7 +1,6 @@
 //! One request, from its route through its attempts to the end of its response.
 
 use std::{
-    borrow::Cow,
     future::poll_fn,
     net::SocketAddr,
     rc::Rc,
@@ -28,7 +27,7 @@ use crate::{
     drain::{Lease, Work},
     pool::{Attempts, Fate},
     proxy::{
-        pool::{Pool, Refusal, Wanted},
+        pool::{Group, Pool, Refusal, Wanted},
         tcp::Tunnel,
     },
 };
@@ -222,13 +221,12 @@ impl Call {
                 .get(name)
                 .and_then(|value| value.to_str().ok())
         };
-        let group = || Cow::from(header("tri-service-group").unwrap_or_default());
         let lease = |version| {
             let service = self.head.uri.path().split('/').nth(1).unwrap_or_default();
             let wanted = Option::map(version, |version| Wanted {
                 service,
                 version,
-                group: &group,
+                group: Group::Known(header("tri-service-group").unwrap_or_default()),
             });
             pool.lease(wanted, attempts, self.work.clone())
         };
