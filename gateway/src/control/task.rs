@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    future::{pending, poll_fn},
+    future::poll_fn,
     mem,
     net::SocketAddr,
     sync::Arc,
@@ -10,6 +10,7 @@ use std::{
     time::Instant,
 };
 
+use futures_util::future::OptionFuture;
 use tokio::{
     sync::{broadcast, mpsc, oneshot, watch},
     time::sleep_until,
@@ -94,15 +95,10 @@ impl Task {
                 wake_at = self.core.poll_timeout(Instant::now());
             }
             let due = wake_at.filter(|_| self.role.publishes());
-            let timer = async {
-                match due {
-                    Some(at) => sleep_until(Instant::into(at)).await,
-                    None => pending().await,
-                }
-            };
+            let timer = OptionFuture::from(due.map(|at: Instant| sleep_until(at.into())));
             tokio::select! {
                 _ = commands.recv_many(&mut batch, 1024) => {}
-                () = timer => self.core.handle_timeout(Instant::now()),
+                Some(()) = timer => self.core.handle_timeout(Instant::now()),
             }
             self.deliver_verdicts();
             let only_reports = batch

@@ -18,6 +18,16 @@ const V1_LONGEST: usize = 107;
 const V2_FIXED: usize = 16;
 const V2_LONGEST: usize = 4096;
 
+/// `ppp` has a type for each family, with the same fields.
+macro_rules! ends_of {
+    ($it:ident) => {
+        (
+            ($it.source_address, $it.source_port).into(),
+            ($it.destination_address, $it.destination_port).into(),
+        )
+    };
+}
+
 /// Reads a header and not one byte more. `None` is a header that names no client, as in a check.
 pub(super) async fn read(socket: &mut TcpStream) -> io::Result<Option<Ends>> {
     let invalid = |cause: &dyn ToString| {
@@ -38,14 +48,8 @@ pub(super) async fn read(socket: &mut TcpStream) -> io::Result<Option<Ends>> {
         socket.read_exact(&mut header[V2_FIXED..]).await?;
         let header = v2::Header::try_from(&header[..]).map_err(|error| invalid(&error))?;
         return Ok(match (header.command, header.addresses) {
-            (v2::Command::Proxy, v2::Addresses::IPv4(ends)) => Some((
-                (ends.source_address, ends.source_port).into(),
-                (ends.destination_address, ends.destination_port).into(),
-            )),
-            (v2::Command::Proxy, v2::Addresses::IPv6(ends)) => Some((
-                (ends.source_address, ends.source_port).into(),
-                (ends.destination_address, ends.destination_port).into(),
-            )),
+            (v2::Command::Proxy, v2::Addresses::IPv4(ends)) => Some(ends_of!(ends)),
+            (v2::Command::Proxy, v2::Addresses::IPv6(ends)) => Some(ends_of!(ends)),
             _ => None,
         });
     }
@@ -64,14 +68,8 @@ pub(super) async fn read(socket: &mut TcpStream) -> io::Result<Option<Ends>> {
             .map_err(|error| invalid(&error))?
             .addresses
         {
-            v1::Addresses::Tcp4(ends) => Some((
-                (ends.source_address, ends.source_port).into(),
-                (ends.destination_address, ends.destination_port).into(),
-            )),
-            v1::Addresses::Tcp6(ends) => Some((
-                (ends.source_address, ends.source_port).into(),
-                (ends.destination_address, ends.destination_port).into(),
-            )),
+            v1::Addresses::Tcp4(ends) => Some(ends_of!(ends)),
+            v1::Addresses::Tcp6(ends) => Some(ends_of!(ends)),
             v1::Addresses::Unknown => None,
         },
     )

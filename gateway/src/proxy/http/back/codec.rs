@@ -286,33 +286,33 @@ fn decode_trailers(input: &mut Bytes) -> Result<Option<Piece>, Fault> {
     Ok(Some(Piece::Trailers(trailers)))
 }
 
+/// The body of a response that arrives in reads of `step` bytes, if it is whole.
+#[cfg(any(test, feature = "fuzz"))]
+pub(super) fn read_body(response: &[u8], step: usize) -> Result<Option<Vec<u8>>, Fault> {
+    let (mut input, mut decoder, mut body) = (Bytes::new(), None, Vec::new());
+    for read in response.chunks(step) {
+        input = crate::proxy::http::wire::joined(input, read);
+        if decoder.is_none() {
+            decoder = decode_head(&mut input, &Method::GET)?.map(|head| head.body);
+        }
+        while let Some(piece) = decoder
+            .as_mut()
+            .map_or(Ok(None), |decoder| decoder.decode(&mut input))?
+        {
+            body.extend(piece.bytes().into_iter().flatten());
+            if piece.is_final() {
+                return Ok(Some(body));
+            }
+        }
+    }
+    Ok(None)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::proxy::http::wire::joined;
-
-    /// The body of a response that arrives in reads of `step` bytes, if it is whole.
-    fn read(response: &[u8], step: usize) -> Result<Option<Vec<u8>>, Fault> {
-        let (mut input, mut decoder, mut body) = (Bytes::new(), None, Vec::new());
-        for read in response.chunks(step) {
-            input = joined(input, read);
-            if decoder.is_none() {
-                decoder = decode_head(&mut input, &Method::GET)?.map(|head| head.body);
-            }
-            while let Some(piece) = decoder
-                .as_mut()
-                .map_or(Ok(None), |decoder| decoder.decode(&mut input))?
-            {
-                body.extend(piece.bytes().into_iter().flatten());
-                if piece.is_final() {
-                    return Ok(Some(body));
-                }
-            }
-        }
-        Ok(None)
-    }
 
     const CHUNKED: &[u8] = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3;x=y\r\nabc\r\nA\r\n0123456789\r\n0\r\nSum: 1\r\n\r\n";
 
@@ -323,8 +323,11 @@ mod tests {
             b"HTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\nabc0123456789",
         ] {
             for step in 1..=response.len() {
-                assert_eq!(read(response, step), Ok(Some(b"abc0123456789".to_vec())));
-                assert_eq!(read(&response[..step - 1], 7), Ok(None));
+                assert_eq!(
+                    read_body(response, step),
+                    Ok(Some(b"abc0123456789".to_vec()))
+                );
+                assert_eq!(read_body(&response[..step - 1], 7), Ok(None));
             }
         }
     }
@@ -341,7 +344,7 @@ mod tests {
             "Transfer-Encoding: chunked\r\n\r\n10000000000000000\r\n\r\n",
         ] {
             assert!(
-                read(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes(), 100).is_err(),
+                read_body(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes(), 100).is_err(),
                 "{rest}"
             );
         }
@@ -352,7 +355,7 @@ mod tests {
         fn a_damaged_response_never_panics(damage in prop::collection::vec((0..CHUNKED.len(), any::<u8>()), 1..4), step in 1..100usize) {
             let mut response = CHUNKED.to_vec();
             damage.into_iter().for_each(|(at, byte)| response[at] = byte);
-            _ = read(&response, step);
+            _ = read_body(&response, step);
         }
     }
 }

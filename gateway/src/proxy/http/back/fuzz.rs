@@ -1,20 +1,15 @@
 //! The fuzz target for a backend's HTTP/1.1 responses.
 
-use bytes::Bytes;
-use http::Method;
-
-use super::codec::decode_head;
-use crate::{
-    fuzz::{Target, split},
-    proxy::http::wire::joined,
-};
+use super::codec::read_body;
+use crate::fuzz::{Target, split};
 
 /// Whether a response is whole, and its body, must not depend on how the bytes arrive.
 pub(crate) const RESPONSES: Target = Target {
     name: "http1-responses",
     run: |input| {
         let (step, bytes) = split(input);
-        assert_eq!(whole_body(bytes, step), whole_body(bytes, usize::MAX));
+        let body = |step| read_body(bytes, step).ok().flatten();
+        assert_eq!(body(step), body(usize::MAX));
     },
     seeds: || {
         vec![
@@ -23,24 +18,3 @@ pub(crate) const RESPONSES: Target = Target {
         ]
     },
 };
-
-fn whole_body(response: &[u8], step: usize) -> Option<Vec<u8>> {
-    let (mut input, mut decoder, mut body) = (Bytes::new(), None, Vec::new());
-    for read in response.chunks(step) {
-        input = joined(input, read);
-        if decoder.is_none() {
-            decoder = decode_head(&mut input, &Method::GET)
-                .ok()?
-                .map(|head| head.body);
-        }
-        while let Some(decoder) = &mut decoder
-            && let Some(piece) = decoder.decode(&mut input).ok()?
-        {
-            body.extend(piece.bytes().into_iter().flatten());
-            if piece.is_final() {
-                return Some(body);
-            }
-        }
-    }
-    None
-}
