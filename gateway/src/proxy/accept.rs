@@ -2,29 +2,25 @@
 
 use std::{
     io::{self, ErrorKind},
-    net::{Shutdown, SocketAddr},
+    net::{Shutdown, SocketAddr, TcpStream},
     rc::Rc,
     sync::Arc,
     time::Duration,
 };
 
-use socket2::{Domain, Socket, Type};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::spawn_local,
-    time::sleep,
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
 };
+use socket2::{Domain, Socket, Type};
+use tokio::{io::Interest, task::spawn_local, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    client,
-    listener::Listener,
-    stream::{self, Stream},
-    workers::Letter,
-};
+use super::{client, listener::Listener, stream, workers::Letter};
 use crate::{
     control::{ListenerEntry, Snapshot},
     drain::canonical,
+    sys,
 };
 
 /// The kernel lowers it to `net.core.somaxconn`.
@@ -96,13 +92,7 @@ impl Door {
             // A reload has given the address to another listener.
             return;
         }
-        let accept = || {
-            let (socket, peer) = socket
-                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)
-                .ok()?;
-            Some((TcpStream::from_std(socket.into()).ok()?, peer.as_socket()?))
-        };
-        std::iter::from_fn(accept)
+        std::iter::from_fn(|| accept(socket).ok())
             .take(BACKLOG as usize)
             .for_each(|(socket, peer)| admit(listener, socket, peer));
         // On Linux this stops the listening but keeps the socket, for a later resume.
@@ -120,9 +110,9 @@ async fn keep_accepting(listener: Rc<Listener>, socket: Arc<Socket>) {
     loop {
         let accept_all = async {
             socket.listen(BACKLOG)?;
-            let door = TcpListener::from_std(socket.try_clone()?.into())?;
+            let door = sys::watch_readable(socket.try_clone()?.into())?;
             loop {
-                match door.accept().await {
+                match door.async_io(Interest::READABLE, |_| accept(&socket)).await {
                     Ok((socket, peer)) => admit(&listener, socket, peer),
                     Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                     Err(error) => return Err(error),
@@ -137,18 +127,29 @@ async fn keep_accepting(listener: Rc<Listener>, socket: Arc<Socket>) {
     }
 }
 
+/// Looks first, since the kernel builds a whole socket before it finds the queue empty.
+fn accept(door: &Socket) -> io::Result<(TcpStream, SocketAddr)> {
+    let mut queue = [PollFd::new(door, PollFlags::IN)];
+    if retry_on_intr(|| poll(&mut queue, Some(&Timespec::default())))? == 0 {
+        return Err(ErrorKind::WouldBlock.into());
+    }
+    let (socket, peer) = door.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+    let peer = peer.as_socket().ok_or(ErrorKind::ConnectionAborted)?;
+    Ok((socket.into(), peer))
+}
+
 fn admit(listener: &Rc<Listener>, socket: TcpStream, peer: SocketAddr) {
     let (worker, peer) = (&listener.worker, canonical(peer));
     if worker.workers.links() >= worker.config().limits.connections
         || worker.afford(&socket).is_err()
     {
         listener.traffic.borrow_mut().rejected += 1;
-        return Stream::Plain(socket).reset();
+        return stream::reset_on_close(&socket);
     }
     let seat = worker.workers.seat();
     if seat.worker == worker.index {
         client::welcome(listener, socket, peer, seat);
-    } else if let Ok(socket) = socket.into_std() {
+    } else {
         worker.workers.send(
             seat.worker,
             Letter::Accepted {

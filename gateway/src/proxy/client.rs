@@ -147,7 +147,16 @@ impl Client {
 }
 
 /// Serves a connection that was just accepted.
-pub(super) fn welcome(listener: &Rc<Listener>, socket: TcpStream, peer: SocketAddr, seat: Seat) {
+pub(super) fn welcome(
+    listener: &Rc<Listener>,
+    socket: std::net::TcpStream,
+    peer: SocketAddr,
+    seat: Seat,
+) {
+    let Ok(socket) = TcpStream::from_std(socket) else {
+        listener.traffic.borrow_mut().rejected += 1;
+        return;
+    };
     listener.traffic.borrow_mut().accepted += 1;
     let setup = listener.plan().setup.clone();
     let listen = setup.config.listen.socket;

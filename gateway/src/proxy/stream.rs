@@ -4,7 +4,7 @@ use std::{
     cell::RefCell,
     io::{self, IoSlice},
     net::Ipv4Addr,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     pin::Pin,
     rc::Rc,
     task::{Context, Poll},
@@ -63,7 +63,7 @@ impl Stream {
 
     /// Closes so that the peer cannot take what it has received for the whole.
     pub(super) fn reset(self) {
-        _ = SockRef::from(self.socket()).set_linger(Some(Duration::ZERO));
+        reset_on_close(self.socket());
     }
 
     /// A plain socket that another process can use in this stream's place.
@@ -140,6 +140,10 @@ impl AsyncWrite for Stream {
 pub(super) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
+}
+
+pub(super) fn reset_on_close(socket: &impl AsFd) {
+    _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
 }
 
 /// Two ends of a loopback connection. Unlike a Unix socket pair, it can carry a reset.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use tokio::{net::TcpStream, sync::mpsc};
+use tokio::sync::mpsc;
 
 use super::{
     Consignment, Workers, accept::Door, client, listener::Listener, pool::Pool, workers::Letter,
@@ -171,9 +171,7 @@ impl Tables {
                 peer,
                 seat,
             } => {
-                if let (Some(listener), Ok(socket)) =
-                    (self.listeners.get(&listener), TcpStream::from_std(socket))
-                {
+                if let Some(listener) = self.listeners.get(&listener) {
                     client::welcome(listener, socket, peer, seat);
                 }
             }
