@@ -51,7 +51,12 @@ pub(super) enum End {
     Switched(Stream, Bytes, Box<Tunnel>),
 }
 
-pub(super) async fn serve(caller: &Rc<Caller>, stream: Stream, unread: Bytes) -> End {
+pub(super) async fn serve(
+    caller: &Rc<Caller>,
+    stream: Stream,
+    unread: Bytes,
+    alarm: &mut Alarm,
+) -> End {
     let client = &caller.client;
     let is_plain = matches!(stream, Stream::Plain(_));
     let session = Rc::new(Session {
@@ -73,7 +78,7 @@ pub(super) async fn serve(caller: &Rc<Caller>, stream: Stream, unread: Bytes) ->
             TokioIo::new(wire.clone()),
             service_fn(|request| session.accept(request)),
         );
-    let (began, mut linger, mut clock) = (Instant::now(), Alarm::default(), Alarm::default());
+    let began = Instant::now();
     let mut backlog = caller.budget.charge(0);
     let stop = poll_fn(|cx| {
         let served = connection.poll_unpin(cx);
@@ -100,7 +105,7 @@ pub(super) async fn serve(caller: &Rc<Caller>, stream: Stream, unread: Bytes) ->
             return Poll::Ready(Stop::Broken);
         }
         if session.is_busy.get() {
-            caller.keep_time(cx, &mut clock);
+            caller.keep_time(cx, alarm);
         }
         if session.is_busy.get() || delivered.is_pending() || session.closer.get().is_some() {
             return if is_cut && delivered.is_pending() {
@@ -110,7 +115,7 @@ pub(super) async fn serve(caller: &Rc<Caller>, stream: Stream, unread: Bytes) ->
             };
         }
         if !(is_cut || can_move(client, is_plain)) {
-            ready!(linger.poll(cx, caller.last_work.get().max(began) + LINGER));
+            ready!(alarm.poll(cx, caller.last_work.get().max(began) + LINGER));
         }
         Poll::Ready(Stop::Idle)
     })

@@ -64,17 +64,23 @@ pub(in crate::proxy) async fn serve(client: Client, stream: Stream, unread: Byte
             return link.stream.close();
         };
         let last_work = link.caller.last_work.get();
-        let (stream, unread) =
-            match Box::pin(http1::serve(&link.caller, link.stream, link.unread)).await {
-                http1::End::Closed => return,
-                http1::End::Resting(stream, unread) => (stream, unread),
-                http1::End::Switched(stream, unread, tunnel) => {
-                    if let Some(caller) = Rc::into_inner(link.caller) {
-                        tcp::tunnel(caller.client, stream, unread, *tunnel);
-                    }
-                    return;
+        let (stream, unread) = match Box::pin(http1::serve(
+            &link.caller,
+            link.stream,
+            link.unread,
+            &mut link.alarm,
+        ))
+        .await
+        {
+            http1::End::Closed => return,
+            http1::End::Resting(stream, unread) => (stream, unread),
+            http1::End::Switched(stream, unread, tunnel) => {
+                if let Some(caller) = Rc::into_inner(link.caller) {
+                    tcp::tunnel(caller.client, stream, unread, *tunnel);
                 }
-            };
+                return;
+            }
+        };
         // Some clients send an empty line after a body, which is not the start of a head.
         let unread = if unread.trim_ascii().is_empty() {
             Bytes::new()
