@@ -10,6 +10,7 @@ use super::{
     stream::Stream,
 };
 use crate::{
+    cause::explain,
     config::{self, ProviderQos},
     control::ProbeTarget,
     drain::Check,
@@ -37,7 +38,7 @@ pub fn probe(target: ProbeTarget, check: config::Check) -> BoxFuture<'static, Op
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                 Some(Check::Down(error.to_string().into()))
             }
-            Err(error) => Some(Check::Failed(error.to_string().into())),
+            Err(error) => Some(Check::Failed(explain(error).into())),
         }
     }
     .boxed()
