@@ -1,9 +1,7 @@
 //! Stopping a Java Dubbo provider under load: from the decision to its exit, by a drain and by
 //! Dubbo's own means, which go through ZooKeeper with no gateway.
 
-use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::AsFd;
+use std::net::SocketAddr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -13,8 +11,7 @@ use ebbgate::demo::{Protocol, millis};
 use ebbgate::proxy::dubbo::qos_command;
 use ebbgate_tests::java::{self, Java, Plan, Server, Shape};
 use ebbgate_tests::store::{self, Kind};
-use ebbgate_tests::{Gateway, Process, Signal, config, eventually, free_address};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use ebbgate_tests::{Gateway, Island, Signal, config, free_address};
 
 use crate::bench::Bench;
 use crate::proxy::Peer;
@@ -27,10 +24,6 @@ const SETTINGS: [(&str, u64, u64); 3] = [
     ("short-wait", 100, 20),
     ("short-wait-500ms-calls", 100, 500),
 ];
-/// Dubbo registers no loopback address, so the namespace gets one of its own, on a cable to itself.
-const HOST: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
-const NETWORK: &str = "ip link set lo up && ip link add near type veth peer name far \
-    && ip address add $0/24 dev near && ip link set near up && ip link set far up";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
@@ -49,7 +42,7 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
         return Ok(());
     }
     java::build();
-    let _inside = Namespace::enter().await?;
+    let island = Island::enter().await;
     let zookeeper = store::Server::start(Kind::ZooKeeper)
         .await
         .context("no ZooKeeper")?;
@@ -60,6 +53,7 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
             for method in [Method::Drain, Method::Term, Method::Offline] {
                 let stop = stop_one(
                     bench,
+                    &island,
                     zookeeper.address,
                     &mut survivor,
                     (wait, call),
@@ -76,6 +70,7 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
 /// Returns the milliseconds to the provider's exit, and the calls that failed.
 async fn stop_one(
     bench: &Bench,
+    island: &Island,
     zookeeper: SocketAddr,
     survivor: &mut Server,
     (wait, call): (u64, u64),
@@ -90,7 +85,7 @@ async fn stop_one(
     let (mut gateway, mut target) = (None, "registry".to_owned());
     if method == Method::Drain {
         // A consumer dials the host's own address when it is told 127.0.0.1.
-        let listen = SocketAddr::from((HOST, free_address().port()));
+        let listen = island.free_address();
         let backends = [survivor.address, doomed.address];
         let settings = "workers = 1\npool.back.check_timeout = '10s'";
         let mut prepared = Gateway::prepare(&config(Protocol::Dubbo, listen, &backends, settings));
@@ -159,37 +154,4 @@ fn jvm(bench: &Bench, zookeeper: SocketAddr) -> Java {
         .under(wrapper)
         .registry(format!("zookeeper://{zookeeper}"))
         .property("dubbo.provider.warmup", 0)
-}
-
-/// While this lives, the main thread and the processes that it starts are in a network namespace
-/// of their own, which reaches nothing else.
-struct Namespace {
-    outside: File,
-}
-
-impl Namespace {
-    async fn enter() -> Result<Self> {
-        let outside = File::open("/proc/thread-self/ns/net")?;
-        let own = std::fs::read_link("/proc/thread-self/ns/net")?;
-        let founder = Process::spawn(Command::new("unshare").args(["--net", "sleep", "60"]));
-        let path = format!("/proc/{}/ns/net", founder.pid());
-        let is_new = async || std::fs::read_link(&path).is_ok_and(|it| it != own);
-        eventually("a network namespace", is_new).await;
-        move_into_link_name_space(File::open(path)?.as_fd(), Some(LinkNameSpaceType::Network))?;
-        let this = Self { outside };
-        let configured = Command::new("sh")
-            .args(["-c", NETWORK, &HOST.to_string()])
-            .status()?;
-        ensure!(
-            configured.success(),
-            "cannot set up the namespace's network"
-        );
-        Ok(this)
-    }
-}
-
-impl Drop for Namespace {
-    fn drop(&mut self) {
-        let _ = move_into_link_name_space(self.outside.as_fd(), Some(LinkNameSpaceType::Network));
-    }
 }

@@ -1,56 +1,9 @@
 //! Unmodified Java Dubbo providers and consumers, which know only ZooKeeper's address.
 
-use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::AsFd;
-use std::process::Command;
-
 use ebbgate::demo::Protocol;
 use ebbgate_tests::java::{self, Java, Shape};
 use ebbgate_tests::store::{Kind, Server};
-use ebbgate_tests::{Gateway, Process, Signal, config, eventually, free_address, skip_unless_root};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-
-/// Dubbo registers no loopback address. This one exists only in the test's own network.
-const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-
-/// While it lives, this thread and all that it starts are in a network with no way out.
-struct Island {
-    home: File,
-}
-
-impl Island {
-    async fn enter() -> Self {
-        let script = format!(
-            "ip link set lo up && ip link add eth0 type veth peer name eth1 && \
-             ip address add {HOST}/24 dev eth0 && ip link set eth0 up && ip link set eth1 up && \
-             exec sleep 60"
-        );
-        let maker = Process::spawn(Command::new("unshare").args(["--net", "sh", "-c", &script]));
-        let proc = format!("/proc/{}", maker.pid());
-        eventually("the network to be made", async || {
-            std::fs::read_to_string(format!("{proc}/comm")).unwrap() == "sleep\n"
-        })
-        .await;
-        let home = File::open("/proc/thread-self/ns/net").unwrap();
-        move_to(&File::open(format!("{proc}/ns/net")).unwrap());
-        Self { home }
-    }
-}
-
-impl Drop for Island {
-    fn drop(&mut self) {
-        move_to(&self.home);
-    }
-}
-
-fn move_to(network: &File) {
-    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-}
-
-fn on_host() -> SocketAddr {
-    (HOST, free_address().port()).into()
-}
+use ebbgate_tests::{Gateway, Island, Signal, config, skip_unless_root};
 
 #[tokio::test]
 async fn rolling_every_provider_and_then_each_gateway_fails_no_call() {
@@ -58,7 +11,7 @@ async fn rolling_every_provider_and_then_each_gateway_fails_no_call() {
         return;
     }
     java::build();
-    let _island = Island::enter().await;
+    let island = Island::enter().await;
     let Some(zookeeper) = Server::start(Kind::ZooKeeper).await else {
         return;
     };
@@ -68,9 +21,9 @@ async fn rolling_every_provider_and_then_each_gateway_fails_no_call() {
         .property("dubbo.application.register-mode", "interface")
         .property("dubbo.service.shutdown.wait", 1000)
         .export("blue", "1.0");
-    let mut providers = [(); 3].map(|()| java.provider(on_host()));
+    let mut providers = [(); 3].map(|()| java.provider(island.free_address()));
     let keys = zookeeper.keys();
-    let listeners = [(); 2].map(|()| on_host());
+    let listeners = [(); 2].map(|()| island.free_address());
     let mut gateways = Vec::new();
     for (index, listener) in listeners.into_iter().enumerate() {
         let settings = format!(

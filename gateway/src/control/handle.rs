@@ -3,7 +3,6 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::future::{join_all, try_join_all};
-use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{RwLock, broadcast, mpsc, oneshot, watch},
     time::timeout,
@@ -17,7 +16,7 @@ use super::{
     task::{Command, Outlets, Task},
 };
 use crate::{
-    drain::{BackendView, Holder, Name, Order, Reason, State, Subject, Verdict},
+    drain::{Holder, Name, Order, Reason, Subject, Verdict},
     pool::Member,
 };
 
@@ -140,40 +139,6 @@ impl Control {
     ) -> Result<(), Error> {
         self.command(move |task| task.resume(&subjects, lifted))
             .await
-    }
-
-    /// Waits for a resumed or joined backend, which need not be listed yet.
-    pub async fn await_ready(
-        &self,
-        address: SocketAddr,
-        readiness: Readiness,
-        limit: Duration,
-    ) -> Result<(), Error> {
-        let reached = self.until(|snapshot| {
-            snapshot.standby || readiness.is_reached(snapshot.backends.get(&address))
-        });
-        match timeout(limit, reached).await {
-            Ok(Ok(snapshot)) if !snapshot.standby => Ok(()),
-            Ok(_) => Err(Error::Gone),
-            Err(_) => {
-                let snapshot = self.snapshot();
-                let backend = snapshot.backends.get(&address);
-                let cause = match backend.filter(|it| !it.reasons.contains(Reason::Unlisted)) {
-                    None => "no pool lists it".to_owned(),
-                    Some(BackendView {
-                        check_error: Some(cause),
-                        ..
-                    }) => format!("its check fails: {cause}"),
-                    Some(backend) => format!("it is {}", backend.state),
-                };
-                Err(Error::NotReady {
-                    address,
-                    awaited: readiness.as_str(),
-                    waited: limit,
-                    cause,
-                })
-            }
-        }
     }
 
     /// Adds a backend to a pool, or changes its weight. It does not lift a drain.
@@ -335,45 +300,5 @@ impl PendingDrain {
     pub async fn verdicts(self) -> Result<Vec<(Subject, Verdict)>, Error> {
         let verdicts = try_join_all(self.verdicts).await.map_err(|_| Error::Gone)?;
         Ok(self.subjects.into_iter().zip(verdicts).collect())
-    }
-}
-
-/// How far a returning backend must have come.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum Readiness {
-    /// Its first check since the request has ended, or nothing checks it.
-    #[serde(skip)]
-    #[value(skip)]
-    Checked,
-    /// That check, or a later one, has passed, and it is taking work.
-    Healthy,
-    /// Its warm-up is over, too.
-    Active,
-}
-
-impl Readiness {
-    fn is_reached(self, backend: Option<&BackendView>) -> bool {
-        match self {
-            Self::Checked => backend.is_none_or(|backend| {
-                backend.checked || backend.reasons.contains(Reason::Unlisted)
-            }),
-            Self::Healthy => backend.is_some_and(|backend| {
-                backend.checked && matches!(backend.state, State::Warming | State::Active)
-            }),
-            Self::Active => {
-                backend.is_some_and(|backend| backend.checked && backend.state == State::Active)
-            }
-        }
-    }
-
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Checked => "checked",
-            Self::Healthy => "healthy",
-            Self::Active => "active",
-        }
     }
 }

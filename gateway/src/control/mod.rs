@@ -8,6 +8,7 @@ mod health;
 mod holder;
 mod membership;
 mod memory;
+mod readiness;
 mod requests;
 mod setup;
 mod snapshot;
@@ -20,10 +21,11 @@ pub use self::{
     census::{Census, KernelStatus, LATENCY_BOUNDS, Traffic, Usage},
     disk::{Intent, StateFile},
     event::{Event, Judgement},
-    handle::{Announce, Control, DrainRequest, PendingDrain, Readiness},
+    handle::{Announce, Control, DrainRequest, PendingDrain},
     health::{Probe, ProbeTarget},
     holder::{Attachment, Cue, Reporter},
     memory::Memory,
+    readiness::Readiness,
     setup::{ListenerSetup, PoolSetup, Setup},
     snapshot::{ListenerEntry, PoolView, Snapshot},
     succession::{Frozen, Owed},

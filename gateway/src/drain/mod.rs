@@ -7,6 +7,7 @@
 mod backend;
 mod core;
 mod gate;
+mod layout;
 mod ledger;
 mod reason;
 #[cfg(test)]
@@ -19,8 +20,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     backend::{BackendView, Check, Serving, State},
-    core::{BelowMinimum, Core, Layout, ListenerView, Order, PoolLayout},
+    core::{BelowMinimum, Core, ListenerView, Order},
     gate::{Gate, Hold, Lease, Link, Work},
+    layout::{Layout, PoolLayout},
     ledger::{Closure, Holder, Report, Round, Standing},
     reason::{Reason, Reasons, Term, Until},
     verdict::{Blocker, Outcome, Part, Process, Tally, Verdict},

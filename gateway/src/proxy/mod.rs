@@ -6,6 +6,7 @@ mod client;
 mod dial;
 pub mod dubbo;
 mod http;
+mod lanes;
 mod listener;
 mod meter;
 mod parcel;

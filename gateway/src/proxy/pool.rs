@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, hash_map::Entry},
+    collections::hash_map::Entry,
     net::SocketAddr,
     rc::Rc,
     sync::Arc,
@@ -12,12 +12,16 @@ use std::{
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::timeout_at};
 
-use super::{upstream::Upstream, worker::Worker};
+use super::{
+    lanes::{Lanes, Wanted},
+    upstream::Upstream,
+    worker::Worker,
+};
 use crate::{
     config::{Balance, WhenEmpty},
     control::{PoolSetup, PoolView, Snapshot},
     drain::{Gate, Lease, Name, Work},
-    pool::{Attempts, Balancer, Member, Service, Share},
+    pool::{Attempts, Share},
 };
 
 pub(super) struct Pool {
@@ -40,21 +44,6 @@ pub(super) enum Refusal {
     /// A newer process has taken over, and the work must be relayed to it.
     #[error("this process has been replaced")]
     Superseded,
-}
-
-/// The Dubbo service that a call is for.
-#[derive(Clone, Copy)]
-pub(super) struct Wanted<'a> {
-    pub(super) service: &'a str,
-    pub(super) version: &'a str,
-    pub(super) group: Group<'a>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Group<'a> {
-    Known(&'a str),
-    /// Costly to find, so it is asked for only if it decides. The provider refuses a wrong one.
-    Buried(&'a dyn Fn() -> &'a str),
 }
 
 impl Pool {
@@ -80,7 +69,7 @@ impl Pool {
 
     /// Whether a registry has said which services its members export, so that calls should name theirs.
     pub(super) fn lists_services(&self) -> bool {
-        !self.lanes.borrow().by_service.is_empty()
+        self.lanes.borrow().lists_services()
     }
 
     /// Picks a backend and takes a lease on it, preferring one that the call has not tried.
@@ -217,74 +206,6 @@ impl Pool {
 
     fn empty(&self) -> Refusal {
         Refusal::Empty(self.setup().name.clone())
-    }
-}
-
-type Lane = Balancer<Rc<Upstream>>;
-
-/// A balancer for each set of backends that a call may need.
-struct Lanes {
-    all: Lane,
-    /// The members that list no services, and so may have any.
-    unlisted: Lane,
-    by_service: FxHashMap<String, Vec<(Service, Lane)>>,
-}
-
-impl Lanes {
-    fn new(serving: &[(&Member, &Rc<Upstream>, Share)], balance: Balance) -> Self {
-        let now = Instant::now();
-        let mut unlisted = Vec::new();
-        let mut exporters = BTreeMap::<&Service, Vec<_>>::new();
-        for (member, upstream, share) in serving {
-            let entry = || (Rc::clone(upstream), *share);
-            match &member.exports {
-                None => unlisted.push(entry()),
-                Some(services) => services
-                    .iter()
-                    .for_each(|service| exporters.entry(service).or_default().push(entry())),
-            }
-        }
-        let mut by_service = FxHashMap::<_, Vec<_>>::default();
-        for (service, exporters) in exporters {
-            let lane = Lane::new(
-                exporters.into_iter().chain(unlisted.iter().cloned()),
-                balance,
-                now,
-            );
-            by_service
-                .entry(service.name.clone())
-                .or_default()
-                .push((service.clone(), lane));
-        }
-        let all = serving
-            .iter()
-            .map(|(_, upstream, share)| (Rc::clone(upstream), *share));
-        Self {
-            all: Lane::new(all, balance, now),
-            unlisted: Lane::new(unlisted, balance, now),
-            by_service,
-        }
-    }
-
-    fn select(&mut self, wanted: Option<Wanted<'_>>) -> &mut Lane {
-        let Some(wanted) = wanted else {
-            return &mut self.all;
-        };
-        let Some(lanes) = self.by_service.get_mut(wanted.service) else {
-            return &mut self.unlisted;
-        };
-        let has_version = |service: &Service| service.version == wanted.version;
-        let is_grouped =
-            |(service, _): &(Service, _)| has_version(service) && !service.group.is_empty();
-        let group = match wanted.group {
-            Group::Known(group) => group,
-            Group::Buried(find) if lanes.iter().any(is_grouped) => find(),
-            Group::Buried(_) => "",
-        };
-        let found = lanes
-            .iter_mut()
-            .find(|(service, _)| has_version(service) && service.group == group);
-        found.map_or(&mut self.unlisted, |(_, lane)| lane)
     }
 }
 

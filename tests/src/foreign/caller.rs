@@ -138,10 +138,6 @@ impl Caller {
         }
         ports
     }
-
-    pub fn log(&self) -> String {
-        self.program.log()
-    }
 }
 
 /// Calls under way in a [`Caller`], which must outlive it.

@@ -27,7 +27,8 @@ use crate::{
     drain::{Lease, Work},
     pool::{Attempts, Fate},
     proxy::{
-        pool::{Group, Pool, Refusal, Wanted},
+        lanes::{Group, Wanted},
+        pool::{Pool, Refusal},
         tcp::Tunnel,
     },
 };
