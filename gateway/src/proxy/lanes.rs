@@ -82,9 +82,9 @@ impl Lanes {
         let Some(lanes) = self.by_service.get_mut(wanted.service) else {
             return &mut self.unlisted;
         };
-        let has_version = |service: &Service| service.version == wanted.version;
-        let is_grouped =
-            |(service, _): &(Service, _)| has_version(service) && !service.group.is_empty();
+        let is_grouped = |(service, _): &(Service, _)| {
+            service.has_version(wanted.version) && !service.group.is_empty()
+        };
         let group = match wanted.group {
             Group::Known(group) => group,
             Group::Buried(find) if lanes.iter().any(is_grouped) => find(),
@@ -92,7 +92,7 @@ impl Lanes {
         };
         let found = lanes
             .iter_mut()
-            .find(|(service, _)| has_version(service) && service.group == group);
+            .find(|(service, _)| service.has_version(wanted.version) && service.has_group(group));
         found.map_or(&mut self.unlisted, |(_, lane)| lane)
     }
 }

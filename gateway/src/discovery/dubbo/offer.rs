@@ -173,7 +173,8 @@ fn agree(urls: &[Url], published: Option<&Url>) -> Option<Url> {
 
 /// Whether the listener may send any call of the service to the pool.
 fn reaches(listener: &Listener, pool: &Name, service: &Service) -> bool {
-    let allows = |wanted: &Option<String>, actual| wanted.as_ref().is_none_or(|it| it == actual);
+    let allows =
+        |wanted: &Option<String>, actual: &str| wanted.as_ref().is_none_or(|it| it == actual);
     let takes = |route: &Route| match listener.protocol {
         Protocol::Http => route.path.as_deref().is_none_or(|prefix| {
             let path = format!("/{}/", service.name);

@@ -63,8 +63,8 @@ impl Url {
         let version = self.get("version").filter(|version| *version != "0.0.0");
         Service {
             name: self.path.clone(),
-            version: version.unwrap_or_default().to_owned(),
-            group: self.get("group").unwrap_or_default().to_owned(),
+            version: version.unwrap_or_default().into(),
+            group: self.get("group").unwrap_or_default().into(),
         }
     }
 

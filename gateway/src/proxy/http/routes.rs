@@ -9,19 +9,20 @@ use crate::{config::Route, proxy::pool::Pool};
 /// The most specific host wins, and then the longest path.
 pub(in crate::proxy) struct Routes<T = Rc<Pool>> {
     /// `a.example` for a name, `.example` for `*.example`, and the empty string for any host.
-    hosts: FxHashMap<Box<[u8]>, Paths<T>>,
+    /// The keys are `Rc`s since glibc is slow to compare an empty `Box`, which points nowhere.
+    hosts: FxHashMap<Rc<[u8]>, Paths<T>>,
     longest: usize,
 }
 
 struct Paths<T> {
     /// Without a final slash.
-    prefixes: FxHashMap<Box<str>, T>,
+    prefixes: FxHashMap<Rc<str>, T>,
     longest: usize,
 }
 
 impl<T: Clone> Routes<T> {
     pub(in crate::proxy) fn new(routes: &[(&Route, T)]) -> Self {
-        let mut hosts = FxHashMap::<Box<[u8]>, _>::default();
+        let mut hosts = FxHashMap::<Rc<[u8]>, _>::default();
         for (route, target) in routes {
             let host = route
                 .host
