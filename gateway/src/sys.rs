@@ -59,3 +59,20 @@ fn check(result: impl Into<i64>) -> io::Result<()> {
         _ => Err(io::Error::last_os_error()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::{
+        process::{getpriority_process, nice},
+        thread::gettid,
+    };
+
+    use super::*;
+
+    #[test]
+    fn short_turns_keep_the_priority_that_an_operator_chose() {
+        let chosen = nice(3).unwrap();
+        take_short_turns(Duration::from_micros(100)).unwrap();
+        assert_eq!(getpriority_process(Some(gettid())), Ok(chosen));
+    }
+}
