@@ -93,7 +93,7 @@ function start() {
   const [, token] = location.hash.match(/^#token=(.+)/) ?? [];
   if (token) {
     // A token is printable ASCII, which is also all that a header can carry. A stray % is itself.
-    setToken(token.replace(/%([2-6][0-9a-f]|7[0-9a-e])/gi, (escape) => decodeURIComponent(escape)));
+    setToken(token.replace(/%([2-6][0-9a-f]|7[0-9a-e])/gi, (code) => decodeURIComponent(code)));
     history.replaceState(null, "", location.pathname);
   }
   follow();

@@ -99,7 +99,7 @@ mod tests {
             version,
             group,
         } = url.service();
-        assert_eq!([name, version, group], ["a.B$C", "", "blue sky"]);
+        assert_eq!([&*name, &*version, &*group], ["a.B$C", "", "blue sky"]);
         assert_eq!(url.key("/dubbo"), key);
     }
 
