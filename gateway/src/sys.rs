@@ -30,19 +30,21 @@ pub(crate) fn network_namespace_cookie() -> io::Result<u64> {
     check(result).map(|()| cookie)
 }
 
-/// Asks that this thread's turns on a core last only `slice`. Its share stays the same, but when it
-/// wakes it goes ahead of threads with longer turns. Linux ignores this before 6.12.
-pub(crate) fn take_short_turns(slice: Duration) -> io::Result<()> {
+/// Makes this thread's turns on a core the shortest allowed. Its share stays the same, but when it
+/// wakes it goes ahead of threads with longer turns, as those that it starts have.
+/// Linux ignores this before 6.12.
+pub(crate) fn take_short_turns() -> io::Result<()> {
     // SAFETY: it has only integers.
     let mut attributes: libc::sched_attr = unsafe { mem::zeroed() };
     let size = size_of_val(&attributes);
     // SAFETY: `attributes` has the `size` bytes that the kernel may write.
     check(unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) })?;
-    // Any other policy is an operator's choice.
-    if attributes.sched_policy != libc::SCHED_OTHER.cast_unsigned() {
+    // The flag below would keep such a choice of the operator's from the workers.
+    if attributes.sched_policy != libc::SCHED_OTHER.cast_unsigned() || attributes.sched_nice < 0 {
         return Ok(());
     }
-    attributes.sched_runtime = slice.as_nanos() as u64;
+    attributes.sched_flags |= libc::SCHED_FLAG_RESET_ON_FORK as u64;
+    attributes.sched_runtime = Duration::from_micros(100).as_nanos() as u64;
     // SAFETY: the kernel reads the size that it has just written there, which is at most `size`.
     check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) })
 }
@@ -62,6 +64,8 @@ fn check(result: impl Into<i64>) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use rustix::{
         process::{getpriority_process, nice},
         thread::gettid,
@@ -70,9 +74,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn short_turns_keep_the_priority_that_an_operator_chose() {
-        let chosen = nice(3).unwrap();
-        take_short_turns(Duration::from_micros(100)).unwrap();
-        assert_eq!(getpriority_process(Some(gettid())), Ok(chosen));
+    fn short_turns_keep_an_operators_priority_for_every_thread() {
+        let priority = || getpriority_process(Some(gettid())).unwrap();
+        // Only root may go below zero.
+        for change in [-3, 6] {
+            _ = nice(change);
+            let chosen = priority();
+            take_short_turns().unwrap();
+            assert_eq!(priority(), chosen);
+            assert_eq!(thread::spawn(priority).join().unwrap(), chosen);
+        }
     }
 }

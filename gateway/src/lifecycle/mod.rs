@@ -27,7 +27,7 @@ use self::{
     signals::{Signals, Wish},
     upgrade::Predecessor,
 };
-use crate::{admin::Request, config::Config};
+use crate::{admin::Request, config::Config, sys};
 
 /// What a gateway that has begun to serve can tell its operator.
 #[derive(Clone, Debug)]
@@ -55,6 +55,8 @@ pub fn run(
             ..limit
         },
     )?;
+    // So that a verdict does not wait for a busy worker's core. A sandbox may forbid it.
+    _ = sys::take_short_turns();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

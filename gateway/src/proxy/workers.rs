@@ -8,7 +8,6 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
 };
 
 use tokio::{
@@ -20,12 +19,7 @@ use super::{Consignment, Parcel, worker::Worker};
 use crate::{
     control::Control,
     drain::{Holder, Name},
-    sys,
 };
-
-/// The kernel's shortest. On a shared core, a call then does not wait for the API or the disk, and
-/// a verdict does not wait for a long run of calls.
-const TURN: Duration = Duration::from_micros(100);
 
 #[derive(Clone)]
 pub struct Workers(Arc<[Desk]>);
@@ -64,8 +58,6 @@ impl Workers {
             thread::Builder::new()
                 .name(format!("worker-{index}"))
                 .spawn(move || {
-                    // A sandbox may forbid it, which costs only a little latency.
-                    _ = sys::take_short_turns(TURN);
                     // A long interval lets every ready link add to a shared link's write before it is flushed.
                     match Builder::new_current_thread()
                         .enable_all()
