@@ -48,8 +48,11 @@ pub(super) async fn admit(
     next: Next,
 ) -> Response {
     let (mut head, body) = request.into_parts();
-    let offered = bearer(&head.headers).unwrap_or_default();
-    if !context.host.tokens.accept(offered).await {
+    let is_admitted = match bearer(&head.headers) {
+        Some(offered) => context.host.tokens.accept(offered).await,
+        None => false,
+    };
+    if !is_admitted {
         let cause = "the token is missing or wrong; send `Authorization: Bearer` with the gateway's \
                      EBBGATE_TOKEN, or with the file `token` in its state directory";
         let refusal = Error::new(StatusCode::UNAUTHORIZED, cause);
